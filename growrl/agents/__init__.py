@@ -1,0 +1,1 @@
+"""Agents and their parts: loops, learners, replay, networks, environments and evaluation."""

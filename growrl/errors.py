@@ -1,0 +1,32 @@
+"""The error that bad input raises, and the wording that such errors share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class GrowrlError(ValueError):
+    """Something that the caller can fix. The message names the cause and the fix."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """One sentence with the valid name nearest to `name`, or with the choices if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in valid}
+    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    if not by_lower_case:
+        return "There is none to choose from."
+    return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> GrowrlError:
+    """The error for a name that does not exist, such as `unknown("game", "brekout", GAMES)`."""
+    return GrowrlError(f"Unknown {kind} {name!r}. {suggest(name, valid)}")
+
+
+def missing_extra(feature: str, extra: str) -> GrowrlError:
+    """The error for a feature whose optional packages are not installed."""
+    return GrowrlError(
+        f"{feature} needs the {extra!r} extra. "
+        f"In your clone of growrl, run: pip install '.[{extra}]'"
+    )

@@ -1,0 +1,1 @@
+"""What stored networks look like: schemas, versions and checks. Imports no torch."""

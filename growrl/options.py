@@ -1,0 +1,130 @@
+"""The base of every settings class: frozen, strict about names, lenient about how people type."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from growrl.errors import GrowrlError, suggest
+
+_COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) ?([km]?)")
+_SCALE = {"": 1, "k": 1_000, "m": 1_000_000}
+_LARGEST_COUNT = 2**62
+
+
+def parse_count(value: object) -> int:
+    """A whole number, from forms such as 1000000, 1e6, "1_000_000", "500k" or "1.5M"."""
+    text = str(value).strip().lower().replace("_", "")
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):
+        text = text.replace(",", "")
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise ValueError(f"{value!r} is ambiguous. Write it without a separator, as in 5000 or 5k")
+    match = _COUNT.fullmatch(text)
+    number = Decimal(match[1]) * _SCALE[match[2]] if match else None
+    if number is None or number != int(number):
+        raise ValueError(f"{value!r} is not a whole number. Write it as in 500000, 5e5 or '500k'")
+    if abs(number) > _LARGEST_COUNT:
+        raise ValueError(f"{value!r} is too large. The limit is 2^62")
+    return int(number)
+
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+
+
+def clean_key(key: object) -> str:
+    """A setting's name as the classes spell it: `Batch-Size` becomes `batch_size`."""
+    return str(key).strip().lower().replace("-", "_")
+
+
+def clean_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """`values` with clean keys. Two spellings of one key are an error."""
+    cleaned: dict[str, Any] = {}
+    for key, value in values.items():
+        if clean_key(key) in cleaned:
+            raise GrowrlError(f"The setting {clean_key(key)!r} is given twice. Remove one")
+        cleaned[clean_key(key)] = value
+    return cleaned
+
+
+class Options(BaseModel):
+    """Settings, each declared once: type, default, range, and a docstring that is its help.
+
+    A mistake raises `GrowrlError` with the setting's name and the range or nearest valid name.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise explain(error) from None
+
+    # Without this mark pydantic calls `__init__` for nested tables too, and loses their location.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with `changes` applied."""
+        return type(self)(**{**self.model_dump(exclude_unset=True), **changes})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_typed(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        cleaned = clean_keys(values)
+        for key, value in cleaned.items():
+            if key not in cls.model_fields:
+                raise _NamedError(key, f"no such setting. {suggest(key, cls.model_fields)}")
+            if isinstance(value, str):
+                cleaned[key] = _read_word(key, value, cls.model_fields[key].annotation)
+        return cleaned
+
+
+class _NamedError(ValueError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def _read_word(key: str, word: str, annotation: Any) -> str | None:
+    """Match `word` to the setting's choices in any case. TOML has no null, so "none" is one."""
+    members = [annotation, *get_args(annotation)]
+    literals = [member for member in members if get_origin(member) is Literal]
+    choices = {clean_key(choice): choice for member in literals for choice in get_args(member)}
+    if clean_key(word) in choices:
+        return str(choices[clean_key(word)])
+    if type(None) in members and clean_key(word) == "none":
+        return None
+    if choices:
+        raise _NamedError(key, f"{word!r} is not a choice. {suggest(word, choices.values())}")
+    return word
+
+
+def explain(error: ValidationError) -> GrowrlError:
+    """The first of pydantic's complaints as one line: `setting: cause. Fix.`"""
+    first = error.errors()[0]
+    # Pydantic also puts the names of union members and validators in a location.
+    path = [str(part) for part in first["loc"] if re.fullmatch(r"[a-z_0-9]+", str(part))]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, _NamedError):
+        path.append(cause.key)
+    message = str(cause) if cause else _describe(first)
+    message += "" if message.endswith((".", "?")) else "."
+    return GrowrlError(f"{'.'.join(path)}: {message}" if path else message)
+
+
+def _describe(error: ErrorDetails) -> str:
+    value = error["input"]
+    if error["type"] == "missing":
+        return "this setting is required"
+    if error["type"] == "model_type":
+        return f"expected a table of settings, not {value!r}"
+    if error["type"] == "float_parsing" and "," in str(value):
+        return f"{value!r} is ambiguous. Use a decimal point and no comma, as in 0.5"
+    return f"{value!r} is not allowed. {error['msg'].replace('Input should', 'It must')}"

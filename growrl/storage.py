@@ -1,0 +1,110 @@
+"""Nested training state in one checksummed safetensors file, with no pickle.
+
+A tree is made of dicts (keys of str or int), lists, tuples, None, bool, int, float, str, numpy
+arrays and torch tensors. It comes back with the same types, its tensors on the CPU.
+"""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from growrl.errors import GrowrlError
+from growrl.files import write_atomically
+
+_KEY = "growrl"
+
+
+class DamagedFileError(GrowrlError):
+    """The file is not whole, so an older copy may serve where a wrong version would not."""
+
+
+def save_tree(path: str | os.PathLike[str], tree: Any, *, kind: str, version: int) -> None:
+    """Write `tree` atomically, marked as a `kind` file of format `version`."""
+    tensors: dict[str, torch.Tensor] = {}
+    skeleton = json.dumps(_encode(tree, tensors))
+    header = {"kind": kind, "version": version, "tree": skeleton}
+    header["crc32"] = _checksum(skeleton, tensors)
+    write_atomically(path, safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
+
+
+def load_tree(path: str | os.PathLike[str], *, kind: str, version: int) -> Any:
+    """Read what `save_tree` wrote with this `kind` and a version no newer than `version`."""
+    if not Path(path).is_file():
+        raise GrowrlError(f"There is no {kind} file at {path}. Check the path.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            if header["kind"] != kind:
+                raise KeyError(kind)
+            if header["version"] > version:
+                raise GrowrlError(
+                    f"{path} has {kind} format {header['version']}, and this growrl reads up to "
+                    f"{version}. Upgrade growrl."
+                )
+            # Cloned, so that nothing stays mapped to a file that will be replaced.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if header["crc32"] != _checksum(header["tree"], tensors):
+            raise ValueError("wrong checksum")
+        return _decode(json.loads(header["tree"]), tensors)
+    except GrowrlError:
+        raise
+    except (SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedFileError(
+            f"{path} is damaged, or is not a growrl {kind} file. Use another copy."
+        ) from error
+
+
+def _checksum(skeleton: str, tensors: dict[str, torch.Tensor]) -> int:
+    crc = zlib.crc32(skeleton.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), crc)
+        if tensor.numel():
+            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+def _encode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """JSON for `node`. Every JSON object in it has one key, which names the type that it holds."""
+    if isinstance(node, np.generic):
+        node = node.item()
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if isinstance(node, list):
+        return [_encode(item, tensors) for item in node]
+    if isinstance(node, tuple):
+        return {"tuple": [_encode(item, tensors) for item in node]}
+    if isinstance(node, dict):
+        return {"dict": [[_encode(k, tensors), _encode(v, tensors)] for k, v in node.items()]}
+    name = str(len(tensors))
+    if isinstance(node, np.ndarray):
+        tensors[name] = torch.from_numpy(node.copy(order="C"))
+        return {"array": name}
+    if isinstance(node, torch.Tensor):
+        tensors[name] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {"tensor": name}
+    raise GrowrlError(
+        f"Cannot store a {type(node).__name__} without pickle. "
+        "Keep state in numbers, strings, lists, dicts and tensors."
+    )
+
+
+def _decode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    match node:
+        case list():
+            return [_decode(item, tensors) for item in node]
+        case {"tuple": items}:
+            return tuple(_decode(item, tensors) for item in items)
+        case {"dict": pairs}:
+            return {_decode(key, tensors): _decode(value, tensors) for key, value in pairs}
+        case {"array": name}:
+            return tensors[name].numpy()
+        case {"tensor": name}:
+            return tensors[name]
+    return node
