@@ -1,0 +1,67 @@
+"""Drawing n-step transitions from the replay ring. Both learners sample through this function."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+# What a slot holds besides its observation.
+OPEN = 0  # nothing: it is the newest observation, or the last of a truncated episode
+STEP = 1  # an action and a reward; the next slot holds what followed
+TERMINAL = 2  # an action and a reward that ended the episode
+
+
+@njit(cache=True, inline="always")
+def _mix(value: np.uint64) -> np.uint64:
+    """The SplitMix64 output function (Steele, Lea and Flood 2014)."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@njit(cache=True)
+def follow(
+    flags: NDArray[np.uint8],
+    rewards: NDArray[np.float32],
+    n_step: int,
+    gamma: float,
+    starts: NDArray[np.int64],
+    ends: NDArray[np.int64],
+    returns: NDArray[np.float32],
+    discounts: NDArray[np.float32],
+) -> None:
+    """Walk up to `n_step` steps from each of `starts`, and fill the other three (batch,) arrays.
+
+    The target of row i is `returns[i] + discounts[i] * value(slot ends[i])`. After a terminal step
+    the discount is zero and `ends[i]` is the start itself. A walk stops early at an open slot.
+    """
+    for row in range(len(starts)):
+        slot, total, discount = starts[row], 0.0, 1.0
+        for _ in range(n_step):
+            total += discount * rewards[slot]
+            if flags[slot] == TERMINAL:
+                slot, discount = starts[row], 0.0
+                break
+            discount *= gamma
+            slot = slot + 1 if slot + 1 < len(flags) else 0
+            if flags[slot] == OPEN:
+                break
+        ends[row], returns[row], discounts[row] = slot, total, discount
+
+
+@njit(cache=True)
+def draw(
+    flags: NDArray[np.uint8], filled: int, seed: int, counter: int, starts: NDArray[np.int64]
+) -> None:
+    """Fill `starts` with uniform draws from the first `filled` slots that are not open.
+
+    The result depends on `seed` and `counter` alone, so there is no generator to checkpoint. At
+    least one such slot must exist.
+    """
+    state = _mix(_mix(np.uint64(seed)) + np.uint64(counter))
+    row = 0
+    while row < len(starts):
+        state += np.uint64(0x9E3779B97F4A7C15)
+        slot = np.int64(_mix(state) % np.uint64(filled))
+        if flags[slot] != OPEN:
+            starts[row] = slot
+            row += 1
