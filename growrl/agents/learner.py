@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
 
@@ -27,9 +26,6 @@ class Learner(Protocol):
 
     def act(self, observation: NDArray[Any]) -> int:
         """The greedy action for one observation."""
-
-    def act_batch(self, observations: NDArray[Any]) -> NDArray[np.int64]:
-        """The greedy actions, (batch,), for (batch, *observation)."""
 
     def update(self) -> float:
         """Sample a batch, take one optimizer step, and return the loss before the step."""

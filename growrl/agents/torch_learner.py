@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
@@ -47,14 +46,9 @@ class TorchLearner:
         self.load()
 
     def act(self, observation: NDArray[Any]) -> int:
-        return int(self.act_batch(observation[None])[0])
-
-    def act_batch(self, observations: NDArray[Any]) -> NDArray[np.int64]:
         self._set_training(False)
         with torch.no_grad():
-            values = self.net(torch.as_tensor(observations, device=self.device))
-        actions: NDArray[np.int64] = values.argmax(1).cpu().numpy()
-        return actions
+            return int(self.net(torch.as_tensor(observation[None], device=self.device)).argmax())
 
     def update(self) -> float:
         rule = self.rule

@@ -1,0 +1,114 @@
+"""Gymnasium environments under one protocol: seeded episodes, discrete actions, array inputs."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from growrl.agents.names import GAMES, environment_id, is_minatar
+from growrl.errors import GrowrlError, unknown
+
+Environment = gym.Env[NDArray[Any], int]
+
+EPISODE_LIMIT = 10_000  # for environments with no limit of their own; Seaquest can go on for ever
+_MOST_ACTIONS = np.iinfo(np.int16).max
+
+
+def make_environment(
+    name: str, episode_limit: int | None = None, render_mode: str | None = None
+) -> Environment:
+    """The environment `name`, with episodes truncated after `episode_limit` frames.
+
+    Its actions count from 0, its observations are arrays, and `reset(seed=...)` alone fixes what a
+    sequence of actions does. `episode_limit` replaces the environment's own limit.
+    """
+    env_id = environment_id(name)
+    if is_minatar(env_id):
+        _register_minatar()
+    try:
+        env = gym.make(
+            env_id,
+            max_episode_steps=episode_limit,
+            disable_env_checker=True,
+            **({"render_mode": render_mode} if render_mode else {}),
+        )
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
+        raise unknown("game or environment", name, [*GAMES, *gym.registry]) from None
+    except (gym.error.Error, ImportError) as error:
+        raise GrowrlError(f"Cannot make the environment {name!r}: {error}") from None
+    if is_minatar(env_id):
+        return _MinAtar(env.unwrapped, episode_limit or EPISODE_LIMIT)
+    if env.spec is None or env.spec.max_episode_steps is None:
+        env = gym.wrappers.TimeLimit(env, EPISODE_LIMIT)
+    return _with_array_observations(_with_actions_from_zero(env, name), name)
+
+
+def dimensions(env: Environment) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    """The shape and dtype of an observation, and the number of actions."""
+    observations, actions = env.observation_space, env.action_space
+    assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete)
+    return observations.shape, np.dtype(observations.dtype), int(actions.n)
+
+
+def _register_minatar() -> None:
+    if "MinAtar/Breakout-v0" not in gym.registry:
+        from minatar.gym import register_envs  # slow: it imports pyplot and seaborn
+
+        register_envs()
+
+
+def _with_actions_from_zero(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, int]:
+    space = env.action_space
+    if not isinstance(space, spaces.Discrete) or space.n > _MOST_ACTIONS:
+        raise GrowrlError(
+            f"{name} has the actions {space}, and growrl needs one choice among at most "
+            f"{_MOST_ACTIONS:,}. Use an environment with a Discrete action space."
+        )
+    if space.start == 0:
+        return env
+    return gym.wrappers.TransformAction(env, lambda a: a + space.start, spaces.Discrete(space.n))
+
+
+def _with_array_observations(env: gym.Env[Any, int], name: str) -> Environment:
+    if not env.observation_space.is_np_flattenable:
+        raise GrowrlError(
+            f"{name} has the observations {env.observation_space}, which fit no array. "
+            "Register a wrapped version whose observations have a fixed size."
+        )
+    if not isinstance(env.observation_space, spaces.Box) or not env.observation_space.shape:
+        env = gym.wrappers.FlattenObservation(env)
+    if env.observation_space.dtype not in (np.bool_, np.uint8, np.float32):
+        floats = spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float32)
+        env = gym.wrappers.TransformObservation(env, lambda o: np.asarray(o, np.float32), floats)
+    return env
+
+
+class _MinAtar(gym.Wrapper[NDArray[Any], int, NDArray[Any], int]):
+    """Mends what MinAtar carries between episodes, and tells time limits from real endings."""
+
+    def __init__(self, env: Any, limit: int) -> None:
+        super().__init__(env)
+        self._game = env.game
+        # One generator now serves the game and its sticky actions. Reseeding it in place is some
+        # twenty times quicker than building one, which counts while episodes last ten frames.
+        self._game.seed(0)
+        self._ends_by_timer = self._game.game_name() == "freeway"
+        self._limit = self._frames_left = limit
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[NDArray[Any], dict[str, Any]]:
+        if seed is not None:
+            self._game.random.seed(seed)
+        self._game.last_action = 0
+        self._frames_left = self._limit
+        return self.env.reset()
+
+    def step(self, action: int) -> tuple[NDArray[Any], Any, bool, bool, dict[str, Any]]:
+        observation, reward, ended, _, info = self.env.step(action)
+        self._frames_left -= 1
+        if self._ends_by_timer:
+            return observation, reward, False, ended or self._frames_left == 0, info
+        return observation, reward, ended, self._frames_left == 0, info

@@ -1,0 +1,64 @@
+"""Playing a policy for whole episodes, to validate or to test it."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from growrl.agents.environments import Environment
+from growrl.agents.seeds import EpisodeSeeds
+
+Act = Callable[[NDArray[Any]], int]
+
+_FEWEST_EPISODES = 2  # a standard error needs two
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The returns of some episodes, and the frames that they took."""
+
+    returns: tuple[float, ...]
+    frames: int
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def sem(self) -> float | None:
+        """The standard error of the mean over episodes; one episode has none."""
+        if len(self.returns) < 2:
+            return None
+        return statistics.stdev(self.returns) / math.sqrt(len(self.returns))
+
+
+def evaluate(
+    act: Act,
+    env: Environment,
+    seeds: EpisodeSeeds,
+    episodes: int,
+    *,
+    first: int = 0,
+    frame_allowance: float = math.inf,
+) -> Evaluation:
+    """Play episodes `first`, `first + 1`, ... of `seeds`.
+
+    After the second, no episode starts that would, at the mean length so far, overrun
+    `frame_allowance`. None is cut short for it, so every return is a whole episode's.
+    """
+    returns: list[float] = []
+    frames = 0
+    for played in range(episodes):
+        if played >= _FEWEST_EPISODES and frames + frames / played > frame_allowance:
+            break
+        observation, _ = env.reset(seed=seeds[first + played])
+        score, terminal, truncated = 0.0, False, False
+        while not (terminal or truncated):
+            observation, reward, terminal, truncated, _ = env.step(act(observation))
+            score += float(reward)
+            frames += 1
+        returns.append(score)
+    return Evaluation(tuple(returns), frames)

@@ -1,0 +1,74 @@
+"""The names that people give environments and networks. Imports neither torch nor Gymnasium."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from growrl.errors import GrowrlError, suggest
+
+GAMES = {
+    "asterix": "Asterix",
+    "breakout": "Breakout",
+    "freeway": "Freeway",
+    "seaquest": "Seaquest",
+    "space_invaders": "SpaceInvaders",
+}
+
+
+def environment_id(name: str) -> str:
+    """The Gymnasium id for `name`. A game's bare name, in any spelling, has all six actions."""
+    name = name.strip()
+    match = re.fullmatch(r"(?:minatar/)?(.+?)(?:-(v\d+))?", name.lower())
+    if match and (not match[2] or name.lower().startswith("minatar/")):
+        letters = re.sub(r"[-_ ]", "", match[1])
+        for title in GAMES.values():
+            if letters == title.lower():
+                return f"MinAtar/{title}-{match[2] or 'v0'}"
+    return name
+
+
+def is_minatar(env_id: str) -> bool:
+    return env_id.startswith("MinAtar/")
+
+
+def short_name(env_id: str) -> str:
+    """A name for tables and folders, which `environment_id` turns back into `env_id`."""
+    games = {f"MinAtar/{title}-v0": game for game, title in GAMES.items()}
+    return games.get(env_id, env_id)
+
+
+@dataclass(frozen=True)
+class NetworkName:
+    """A parsed network name. `str` gives its clean spelling."""
+
+    kind: Literal["conv", "mlp", "factory"]
+    units: tuple[int, ...] = ()
+    channels: int = 0
+    bottleneck: int | None = None
+    factory: str = ""
+
+    def __str__(self) -> str:
+        if self.kind == "factory":
+            return self.factory
+        widths = "x".join(map(str, self.units))
+        if self.kind == "mlp":
+            return f"mlp:{widths}"
+        return f"conv:{self.channels}{f'-{self.bottleneck}' if self.bottleneck else ''}x{widths}"
+
+
+def parse_network(name: str) -> NetworkName:
+    """Read `conv:16x128`, `conv:10-2x16`, `mlp:100`, `mlp:64x64` or `package.module:factory`."""
+    text = "".join(name.lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
+    width = r"0*[1-9]\d{0,8}"
+    if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})", text):
+        return NetworkName("conv", (int(match[3]),), int(match[1]), int(match[2] or 0) or None)
+    if re.fullmatch(rf"mlp:{width}(x{width})*", text):
+        return NetworkName("mlp", tuple(map(int, text[4:].split("x"))))
+    kind = text.partition(":")[0]
+    if kind not in ("conv", "mlp") and re.fullmatch(r"[\w.]+:[^\W\d]\w*", name.strip()):
+        return NetworkName("factory", factory=name.strip())
+    hint = "" if kind in ("conv", "mlp") else f" {suggest(kind, ['conv', 'mlp'])}"
+    raise GrowrlError(
+        f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100 or "
+        "package.module:factory, with widths of at least 1."
+    )
