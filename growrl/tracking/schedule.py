@@ -132,7 +132,7 @@ class Schedule(StepSettings):
     """The steps, in order: dendrites, widen, prune, sparsify, rewire, recycle, distill."""
     mode: Literal["max", "min"] = "max"
     """Whether a higher or a lower score is better."""
-    window: Count = Field(5, ge=1, le=10_000)
+    window: Count = Field(7, ge=1, le=10_000)
     """Validations averaged into a smoothed score."""
     confidence: float = Field(0.95, ge=0.5, lt=1)
     """How sure a verdict must be that a gain, or a loss, is not noise (one-sided)."""

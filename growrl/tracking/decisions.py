@@ -1,0 +1,37 @@
+"""What the tracker reports after a validation."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Phase = Literal["normal", "growth"]
+Kind = Literal["restructure", "switch", "keep", "rollback", "skip", "complete"]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One thing that the tracker did, and why. `phase` and `parameters` are those after it."""
+
+    kind: Kind
+    step: str | None
+    reason: str
+    validation: int
+    phase: Phase
+    parameters: int
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        what = f"{self.kind} ({self.step})" if self.step else self.kind
+        return f"validation {self.validation}, {what}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Event:
+    """The outcome of one validation."""
+
+    restructured: bool
+    """Which parameters exist or train has changed."""
+    complete: bool
+    """The plan has no more steps. Training may go on."""
+    decisions: tuple[Decision, ...]

@@ -1,0 +1,350 @@
+"""The phase machine: scores in, orders and decisions out. No torch and no I/O.
+
+    waiting --trigger--> instalments --> growth --> trial --trigger--> keep or roll back
+
+Only gradual steps have instalments, and only growing ones a growth phase.
+"""
+
+from collections.abc import Mapping
+
+from growrl.tracking import pacing
+from growrl.tracking.decisions import Decision, Event, Kind, Phase
+from growrl.tracking.plan import Task, make_tasks
+from growrl.tracking.progress import Attempt, NothingToDoError, Order, Progress, Subject
+from growrl.tracking.schedule import Schedule
+from growrl.tracking.scores import History, Level, Score
+from growrl.tracking.verdicts import Verdict, change, judge_cut, judge_growth, oriented
+
+_FORCED = "forced by the caller"
+_DEADLINE = "the deadline for target_parameters has come"
+_SPENT = "the budget is spent"
+
+
+class PhaseMachine:
+    """Takes `subject` through the schedule's plan. All of its state is in `state`."""
+
+    def __init__(
+        self, schedule: Schedule, subject: Subject, student_sizes: Mapping[str, int] | None = None
+    ) -> None:
+        self.schedule, self.subject = schedule, subject
+        self.tasks = make_tasks(schedule, student_sizes or {})
+        self.state = Progress(complete=not self.tasks)
+        self._binding = next((i for i, task in enumerate(self.tasks) if task.binding), None)
+        if self.tasks:
+            self._pace("waiting")
+
+    @property
+    def phase(self) -> Phase:
+        return "growth" if self.state.stage == "growth" else "normal"
+
+    def advance(self, score: Score, *, force: bool = False) -> Event:
+        """Take one validation's score, and act on it."""
+        state = self.state
+        state.validation += 1
+        earlier = len(state.unreported)
+        if not state.complete:
+            state.history.add(
+                Score(oriented(score.mean, self.schedule), score.variance),
+                warmup=self._task.step.warmup,
+                window=self.schedule.window,
+                min_gain=self._task.step.min_gain,
+            )
+            self._decide(force)
+        decisions, state.unreported = tuple(state.unreported), []
+        changed = any(d.kind in ("restructure", "switch", "rollback") for d in decisions[earlier:])
+        return Event(changed, state.complete, decisions)
+
+    def changed_by_hand(self, operation: str, *, resized: bool) -> None:
+        """Record an outside operation. A new size ends the open try, lest a rollback undo it."""
+        state = self.state
+        if resized:
+            if state.attempt:
+                if state.stage == "growth":
+                    self.subject.release()
+                unfinished = state.attempt.binding and self._over_target()
+                self._close(Verdict(True, "kept unjudged, as the network was resized by hand"))
+                state.task -= unfinished
+            state.history, state.since, state.ready = History(), state.validation, False
+        self._record("restructure", "by hand", operation)
+        if resized:
+            self._wait()
+
+    @property
+    def _task(self) -> Task:
+        return self.tasks[self.state.task]
+
+    def _decide(self, force: bool) -> None:
+        state, budget = self.state, self.schedule.budget
+        spent = budget is not None and state.validation >= budget
+        if self._at_deadline():
+            self._go_to_target()
+        elif spent and not (state.attempt and state.stage == "instalments"):
+            self._give_verdict(_SPENT)
+        elif state.stage == "instalments":
+            self._continue_instalments(at_once=force or spent)
+        elif cause := (_FORCED if force else self._trigger()):
+            if state.stage == "growth":
+                self.subject.release()
+                self._enter("trial")
+                self._record("switch", f"{cause}; all parameters train again")
+            elif state.stage == "waiting":
+                self._start(cause)
+            else:
+                self._end_trial(cause)
+        if spent and not state.complete:
+            self._wrap_up()
+
+    def _trigger(self) -> str | None:
+        """Why the phase ends now, if it does."""
+        state, step = self.state, self._task.step
+        age = state.validation - state.since
+        if step.trigger == "never":
+            return None
+        if state.ready:
+            return "going on from the restored network"
+        if step.trigger == "plateau" and state.history.stale >= self._patience():
+            return f"no improvement in {_validations(state.history.stale)}"
+        if first := self._awaited():
+            if state.validation >= first:
+                return f"scheduled for validation {first}"
+        elif step.trigger == "fixed" and age >= step.every:
+            return f"scheduled after {_validations(step.every)}"
+        elif self.schedule.cap_phases and state.first_phase and age >= state.first_phase:
+            return f"the phase is as long as the first one, {_validations(state.first_phase)}"
+        if state.due is not None and state.validation >= state.due:
+            return f"the phase has had its share of the budget, {_validations(age)}"
+        return None
+
+    def _awaited(self) -> int | None:
+        """The validation that the task is waiting for, if it names one."""
+        state = self.state
+        untried = state.stage == "waiting" and not state.kept and not state.failures
+        return self._task.first if untried else None
+
+    def _patience(self) -> int:
+        step = self._task.step
+        return (self.state.stage == "growth" and step.growth_patience) or step.patience
+
+    def _level(self) -> Level:
+        return self.state.history.level(window=self.schedule.window, patience=self._patience())
+
+    def _start(self, cause: str) -> None:
+        """Begin the task, or the first after it that has something to do and is due."""
+        state, task = self.state, self._task
+        binding = task.binding and self._over_target()
+        state.ready = False
+        try:
+            if task.binding and not binding and task.step.network is None:
+                raise NothingToDoError("the network already meets target_parameters")
+            stages, interval = self._instalments(task, binding)
+            state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
+            self.subject.begin()
+            done = self.subject.apply(self._order(1))
+        except NothingToDoError as obstacle:
+            if state.attempt:
+                self.subject.keep()
+            state.attempt = None
+            self._record("skip", str(obstacle))
+            self._next_task()
+            self._carry_on(cause)
+            return
+        state.first_phase = state.first_phase or state.validation
+        tries = f" (try {state.failures + 1} of {task.step.tries})" if state.failures else ""
+        self._applied(1, f"{cause}; {done}{tries}")
+
+    def _instalments(self, task: Task, binding: bool) -> tuple[int, int]:
+        """How many there will be, and how far apart."""
+        stages, interval = task.stages, task.step.stage_every
+        room = self._allowance("instalments") if stages > 1 else None
+        if binding and (end := pacing.deadline(self.schedule)) is not None:
+            left = max(end - self.state.validation, 0)
+            room = left if room is None else min(room, left)
+        if room is None or stages == 1:
+            return stages, interval
+        interval = max(1, min(interval, room // (stages - 1)))
+        return min(stages, room // interval + 1), interval
+
+    def _order(self, stage: int) -> Order:
+        state, schedule = self.state, self.schedule
+        assert state.attempt
+        past_target = self._binding is not None and state.task > self._binding
+        limits = [schedule.max_parameters, schedule.target_parameters if past_target else None]
+        return Order(
+            self._task.step,
+            stage,
+            state.attempt.stages,
+            state.failures,
+            target=schedule.target_parameters if state.attempt.binding else None,
+            limit=min(filter(None, limits), default=None),
+        )
+
+    def _continue_instalments(self, *, at_once: bool) -> None:
+        state, attempt = self.state, self.state.attempt
+        assert attempt
+        if at_once or state.validation - state.since >= attempt.interval:
+            stage = attempt.stages if at_once else attempt.stage + 1
+            try:
+                self._applied(stage, self.subject.apply(self._order(stage)))
+            except NothingToDoError as obstacle:
+                self._applied(stage, str(obstacle), "skip")
+
+    def _applied(self, stage: int, reason: str, kind: Kind = "restructure") -> None:
+        attempt, task = self.state.attempt, self._task
+        assert attempt
+        attempt.stage = stage
+        if attempt.stages > 1:
+            reason += f" (instalment {stage} of {attempt.stages})"
+        self._enter(
+            "instalments" if stage < attempt.stages else "growth" if task.holds else "trial"
+        )
+        self._record(kind, reason)
+        if task.holds:
+            self._record("switch", "only the new parameters train")
+        if task.lesson and stage == attempt.stages:
+            done = self.subject.apply(Order(task.lesson, failures=self.state.failures))
+            self._record("restructure", done, "distill")
+
+    def _end_trial(self, cause: str) -> None:
+        state, task = self.state, self.state.task
+        if self._give_verdict(cause):
+            self._carry_on(cause, again=state.task == task)
+        elif self._wait():
+            same_timing = state.task == task or self._task.follows
+            state.ready = same_timing and self._task.step.trigger == "plateau"
+            self._pace("waiting")
+            if state.due == state.validation and self._task.step.trigger != "never":
+                self._start("the budget leaves no time to wait")
+
+    def _carry_on(self, cause: str, *, again: bool = False) -> None:
+        """Start the next task now, unless it has a trigger of its own that has yet to fire."""
+        if self._wait():
+            at_once = again or self._task.follows or cause in (_FORCED, _DEADLINE)
+            if fired := (cause if at_once else self._trigger()):
+                self._start(fired)
+
+    def _give_verdict(self, cause: str) -> bool:
+        """Judge the open try, if there is one. False if it was rolled back."""
+        state, attempt = self.state, self.state.attempt
+        if attempt is None:
+            return True
+        task = self._task
+        if not state.history.seen:
+            verdict = Verdict(attempt.binding, "no validation is left to judge it")
+        elif attempt.binding:
+            story = change(attempt.before, self._level(), self.schedule)
+            verdict = Verdict(True, f"{story}: a cut to target_parameters always stays")
+        elif task.grows:
+            verdict = judge_growth(attempt.before, self._level(), task.step, self.schedule)
+        else:
+            uncut = state.uncut or attempt.before
+            verdict = judge_cut(attempt.before, self._level(), uncut, task.step, self.schedule)
+        if verdict.keep and state.stage == "growth":
+            self.subject.release()
+            state.stage = "trial"
+            self._record("switch", f"{cause}; all parameters train again")
+        self._close(Verdict(verdict.keep, f"{cause}; {verdict.reason}"))
+        return verdict.keep
+
+    def _close(self, verdict: Verdict) -> None:
+        state, attempt, task = self.state, self.state.attempt, self._task
+        assert attempt
+        state.attempt, state.stage = None, "waiting"
+        if verdict.keep:
+            self.subject.keep()
+            self._record("keep", verdict.reason)
+            if not task.grows:
+                # What the target cost cannot be won back by undoing later steps.
+                state.uncut = None if attempt.binding else state.uncut or attempt.before
+            state.kept, state.failures = state.kept + 1, 0
+            if state.kept >= task.repeats:
+                self._next_task()
+            return
+        self.subject.roll_back()
+        self._record("rollback", verdict.reason)
+        state.history, state.since = attempt.history, state.validation
+        state.failures += 1
+        if state.failures >= task.step.tries:
+            self._record("skip", f"out of tries ({task.step.tries})")
+            self._next_task()
+        elif not pacing.fits(self._ahead("waiting", wait=1), state.validation, self.schedule):
+            self._record("skip", "the budget leaves no time for another try")
+            self._next_task()
+
+    def _over_target(self) -> bool:
+        target = self.schedule.target_parameters
+        return target is not None and self.subject.parameters() > target
+
+    def _at_deadline(self) -> bool:
+        """Whether the cut to the target has to begin now."""
+        state, end = self.state, pacing.deadline(self.schedule)
+        if end is None or self._binding is None or state.task > self._binding:
+            return False
+        if state.task == self._binding and state.attempt:
+            return False
+        gradual = min(self.tasks[self._binding].stages - 1, end // 4)
+        return state.validation >= end - gradual
+
+    def _go_to_target(self) -> None:
+        state = self.state
+        assert self._binding is not None
+        self._give_verdict(_DEADLINE)
+        while state.task < self._binding:
+            self._record("skip", _DEADLINE)
+            self._next_task()
+        self._start(_DEADLINE)
+
+    def _wrap_up(self) -> None:
+        self._give_verdict(_SPENT)
+        while self.state.task < len(self.tasks):
+            self._record("skip", _SPENT)
+            self._next_task()
+        self._wait()
+
+    def _next_task(self) -> None:
+        self.state.task += 1
+        self.state.kept = self.state.failures = 0
+
+    def _wait(self) -> bool:
+        """Wait for the task's trigger. False if there is no task left."""
+        state = self.state
+        if state.task < len(self.tasks):
+            self._pace("waiting")
+        elif not state.complete:
+            state.complete = True
+            self._record("complete", "the plan has no more steps")
+        return not state.complete
+
+    def _enter(self, stage: pacing.Stage) -> None:
+        self.state.history, self.state.since = History(), self.state.validation
+        self._pace(stage)
+
+    def _pace(self, stage: pacing.Stage) -> None:
+        self.state.stage = stage
+        allowed = self._allowance(stage)
+        self.state.due = None if allowed is None else self.state.validation + allowed
+
+    def _allowance(self, stage: pacing.Stage) -> int | None:
+        state, step = self.state, self._task.step
+        wait = None
+        if state.ready:
+            wait = 1
+        elif step.trigger == "fixed" and not self._awaited():
+            wait = max(state.since + step.every - state.validation, 0)
+        return pacing.allowance(self._ahead(stage, wait), state.validation, self.schedule)
+
+    def _ahead(self, stage: pacing.Stage, wait: int | None) -> list[pacing.Stretch]:
+        state = self.state
+        if self.schedule.budget is None:
+            return []
+        tasks = self.tasks[state.task :]
+        return pacing.ahead(tasks, stage, kept=state.kept, wait=wait, now=state.validation)
+
+    def _record(self, kind: Kind, reason: str, step: str | None = None) -> None:
+        state = self.state
+        step = step or (None if kind == "complete" else self._task.name)
+        size = self.subject.parameters()
+        state.unreported.append(Decision(kind, step, reason, state.validation, self.phase, size))
+
+
+def _validations(count: int) -> str:
+    return f"{count} validation{'' if count == 1 else 's'}"

@@ -1,0 +1,96 @@
+"""The phase machine's state, and the orders that it gives to whatever holds the network."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from pydantic import TypeAdapter
+
+from growrl.tracking.decisions import Decision
+from growrl.tracking.pacing import Stage
+from growrl.tracking.schedule import Step
+from growrl.tracking.scores import History, Level
+
+
+@dataclass(frozen=True)
+class Order:
+    """Apply instalment `stage` (from 1) of `stages` of `step`."""
+
+    step: Step
+    stage: int = 1
+    stages: int = 1
+    failures: int = 0
+    """Earlier tries of this step that were rolled back."""
+    target: int | None = None
+    """Cut to this many parameters, and not by the step's own ratio."""
+    limit: int | None = None
+    """Do not grow past this many parameters."""
+
+
+class NothingToDoError(Exception):
+    """An order cannot change the network, and has not. The message says why."""
+
+
+class Subject(Protocol):
+    """What the machine acts on."""
+
+    def parameters(self) -> int: ...
+
+    def begin(self) -> None:
+        """Take the snapshot that `roll_back` returns to."""
+
+    def apply(self, order: Order) -> str:
+        """Carry out `order` and say what changed, or raise `NothingToDoError`."""
+
+    def release(self) -> None:
+        """End a growth phase."""
+
+    def keep(self) -> None: ...
+
+    def roll_back(self) -> None: ...
+
+
+@dataclass
+class Attempt:
+    """A try that awaits its verdict."""
+
+    before: Level
+    history: History
+    """Of the phase that it interrupted, which goes on after a rollback."""
+    binding: bool
+    stages: int
+    interval: int
+    stage: int = 0
+
+
+@dataclass
+class Progress:
+    """Where a run stands in its plan."""
+
+    validation: int = 0
+    task: int = 0
+    stage: Stage = "waiting"
+    kept: int = 0
+    failures: int = 0
+    complete: bool = False
+    since: int = 0
+    """The validation of the last restructuring."""
+    due: int | None = None
+    """The validation at which the budget ends this stage."""
+    ready: bool = False
+    """The trigger has already fired for the network that a rollback brought back."""
+    first_phase: int | None = None
+    history: History = field(default_factory=History)
+    attempt: Attempt | None = None
+    uncut: Level | None = None
+    unreported: list[Decision] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        data: dict[str, Any] = _PROGRESS.dump_python(self, mode="json")
+        return data
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Progress":
+        return _PROGRESS.validate_python(data)
+
+
+_PROGRESS = TypeAdapter(Progress)
