@@ -1,0 +1,6 @@
+"""Compiled training for the built-in networks. See docs/speed.md."""
+
+from growrl.agents.fused.coverage import obstacle
+from growrl.agents.fused.learner import FusedLearner
+
+__all__ = ["FusedLearner", "obstacle"]

@@ -1,0 +1,85 @@
+"""The compiled Q-learner."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from growrl.agents.fused.packing import PackedNetwork
+from growrl.agents.learner import UpdateRule
+from growrl.agents.replay import Replay
+from growrl.errors import GrowrlError
+from growrl.kernels import dqn
+from growrl.kernels.layout import Batches
+
+
+class FusedLearner:
+    """See `growrl.agents.learner.Learner`. It trains a packed copy of the torch objects."""
+
+    def __init__(
+        self,
+        net: nn.Module,
+        target: nn.Module | None,
+        optimizer: torch.optim.Optimizer,
+        replay: Replay,
+        rule: UpdateRule,
+    ) -> None:
+        self.net, self.target, self.optimizer = net, target, optimizer
+        self.replay, self.rule = replay, rule
+        size = rule.batch_size
+        self._batches = Batches(
+            frames=replay.frames.view(np.uint8),
+            actions=replay.actions,
+            rewards=replay.rewards,
+            flags=replay.flags,
+            slots=len(replay.flags),
+            size=size,
+            n_step=rule.n_step,
+            gamma=rule.gamma,
+            double_q=rule.double_q and target is not None,
+            huber=rule.loss == "huber",
+            starts=np.zeros(size, np.int64),
+            ends=np.zeros(size, np.int64),
+            returns=np.zeros(size, np.float32),
+            discounts=np.zeros(size, np.float32),
+        )
+        self.load()
+
+    def act(self, observation: NDArray[Any]) -> int:
+        self._staged[...] = observation
+        return dqn.act(self._address)
+
+    def update(self) -> float:
+        replay = self.replay
+        if not replay.draws and not replay.flags.any():
+            raise GrowrlError("The replay holds no transition yet. Add one before sampling.")
+        replay.draws += 1
+        return dqn.update(
+            self._address, self._batches.address, replay.filled, replay.seed, replay.draws - 1
+        )
+
+    def update_target(self, tau: float) -> None:
+        if self.target is None:
+            return
+        if tau < 1:
+            dqn.blend_target(self._address, float(tau))
+        else:
+            self._packed.target[:] = self._packed.online
+
+    def set_learning_rate(self, rate: float) -> None:
+        self._packed.set_learning_rate(rate)
+
+    def store(self) -> None:
+        self._packed.store()
+
+    def load(self) -> None:
+        shape, dtype = self.replay.shape, self.replay.dtype
+        self._packed = PackedNetwork(
+            self.net, self.target, self.optimizer, shape, dtype, self.rule.batch_size
+        )
+        record = self._packed.record
+        self._address: int = record.address
+        staged = record.staged.view(np.bool_) if record.boolean else record.inputs[0].view("f4")
+        self._staged = staged[: record.cells].reshape(shape)

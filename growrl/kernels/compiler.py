@@ -1,0 +1,72 @@
+"""How kernels are compiled: their options, their disk cache and their primitive operations."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from numba import njit, types
+from numba.extending import intrinsic, models, register_model
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Primitive = Callable[..., Any]
+
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()[:12]
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other compiled functions call."""
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled: Any = njit(error_model="numpy", **options)(function)
+    resolve = compiled.get_call_template
+    # Numba would compile the function again for every constant that is passed to it.
+    compiled.get_call_template = lambda arguments, keywords: resolve(
+        tuple(map(types.unliteral, arguments)), keywords
+    )
+    return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """Compile a function as part of its caller. With one caller, that halves its compile time."""
+    return cast(Function, njit(inline="always")(function))
+
+
+def entry(function: Function) -> Function:
+    """Compile a function that Python calls, and keep it on disk if any cache folder is writable."""
+    # Numba names its cache files after the function, and notices edits to that one file only.
+    function.__qualname__ += f"_{_SOURCES}"
+    options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return cast(Function, njit(cache=True, **options)(function))
+    except RuntimeError:
+        return cast(Function, njit(**options)(function))
+
+
+def represent(kind: type, llvm_type: Callable[[Any], Any]) -> None:
+    """Tell numba that values of each type of this `kind` are plain LLVM values of `llvm_type`."""
+    model: Any = models.PrimitiveModel
+    register_model(kind)(lambda manager, instance: model(manager, instance, llvm_type(instance)))
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Primitive]:
+    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function that kernels can call.
+
+    `result` is the numba type returned, or the index of the argument whose type it shares.
+    """
+
+    def define(emit: Callable[..., Any]) -> Primitive:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is types.void else value
+
+        @functools.wraps(emit)
+        def resolve(context: Any, *arguments: Any) -> Any:
+            returned = arguments[result] if isinstance(result, int) else result
+            return returned(*arguments), generate
+
+        return cast(Primitive, intrinsic(resolve))
+
+    return define

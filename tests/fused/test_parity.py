@@ -1,0 +1,130 @@
+"""The fused learner against the torch learner, from the same weights and the same batches."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from growrl.agents.fused import FusedLearner
+from growrl.agents.learner import UpdateRule
+from growrl.agents.torch_learner import TorchLearner
+from tests.fused.helpers import (
+    ADAM,
+    CENTRED,
+    RMSPROP,
+    Case,
+    assert_alike,
+    build,
+    observations,
+    state_of,
+    train,
+)
+
+ALL_FOUR = ("sigmoid", "tanh", "relu", "softsign")
+NUMBERS = Case("mlp:17x3", (5,), np.float32, actions=2, density=0.8)
+
+
+def two_groups(parameters):
+    first, *rest = parameters
+    return ADAM([{"params": [first], "lr": 3e-4, "betas": (0.5, 0.9)}, {"params": rest}])
+
+
+CASES = {
+    "reference": Case("conv:16x128", optimizer=CENTRED, rule=UpdateRule(), density=0.02),
+    "widths 1": Case("conv:1x1", actions=1),
+    "widths 3": Case("conv:3x3", optimizer=RMSPROP, actions=3),
+    "widths 17": Case("conv:17x17", (5, 7, 3), actions=17),
+    "every tile": Case("conv:2x250", (4, 5, 7), optimizer=CENTRED),
+    "many channels": Case("conv:70x5", (4, 4, 8)),
+    "ten planes": Case(shape=(10, 10, 10)),
+    "most planes, all patches distinct": Case(shape=(6, 5, 14), density=0.5),
+    "one position": Case(shape=(3, 3, 1), density=0.5),
+    "bottleneck": Case("conv:17-3x17"),
+    "conv dendrites": Case(dendrites={"conv": ALL_FOUR}),
+    "hidden dendrites": Case(dendrites={"hidden": ALL_FOUR[::-1]}, optimizer=CENTRED),
+    "dendrites everywhere": Case(
+        "conv:3-1x3",
+        dendrites={"conv": ["tanh"], "bottleneck": ["softsign"] * 2, "head": ["sigmoid"] * 2},
+    ),
+    "growth phase": Case(
+        dendrites={"conv": ["tanh"] * 2},
+        frozen=("conv.weight", "conv.bias", "conv.dendrites.0", "hidden", "head"),
+    ),
+    "frozen below": Case(frozen=("conv", "hidden.weight")),
+    "partly held": Case(partly_held=("conv.weight", "hidden.weight", "hidden.bias")),
+    "masks": Case(masked=("conv", "hidden", "head"), dendrites={"hidden": ["relu"]}, tau=0.1),
+    "masks and holds": Case(
+        masked=("hidden",), partly_held=("hidden.weight",), optimizer=CENTRED, density=0.005
+    ),
+    "n-step double Q": Case(rule=UpdateRule(8, 0.9, n_step=3, double_q=True)),
+    "no target, mse": Case(rule=UpdateRule(8, double_q=True, loss="mse"), target=False),
+    "batch of 1": Case(rule=UpdateRule(1), optimizer=RMSPROP),
+    "batch of 150": Case(shape=(4, 4, 6), rule=UpdateRule(150), density=0.3),
+    "adamw": Case(optimizer=partial(torch.optim.AdamW, eps=1e-5, weight_decay=0.5)),
+    "two groups": Case(optimizer=two_groups),
+    "mlp on booleans": Case("mlp:100", (5, 5, 3), density=0.01),
+    "mlp on floats": NUMBERS,
+    "mlp on bytes": replace(NUMBERS, shape=(3, 23), dtype=np.uint8, optimizer=CENTRED),
+    "mlp dendrites": replace(NUMBERS, dendrites={"hidden.0": ALL_FOUR, "hidden.1": ["tanh"]}),
+}
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+@every_case
+def test_losses_weights_moments_and_actions_match_after_100_updates(case):
+    ours, theirs = build(FusedLearner, case), build(TorchLearner, case)
+    before = state_of(theirs)
+    np.testing.assert_allclose(train(ours, case, 100), train(theirs, case, 100), 2e-4, 1e-6)
+    after = state_of(theirs)
+    assert_alike(state_of(ours), after, 2e-4)
+    assert any(not torch.equal(before[name], after[name]) for name in theirs.net.state_dict())
+    for observation in observations(case, 10, seed=9):
+        assert ours.act(observation) == theirs.act(observation)
+
+
+@every_case
+def test_gradients_match(case):
+    # With no decay, Adam's first moment is the gradient.
+    case = replace(case, optimizer=partial(torch.optim.Adam, betas=(0.0, 0.9)))
+    ours, theirs = build(FusedLearner, case), build(TorchLearner, case)
+    assert ours.update() == pytest.approx(theirs.update(), rel=1e-5)
+    expected = {
+        f"{name}:exp_avg": parameter.grad
+        for name, parameter in theirs.net.named_parameters()
+        if parameter.grad is not None
+    }
+    found = {name: value for name, value in state_of(ours).items() if name.endswith(":exp_avg")}
+    assert_alike(found, expected, 5e-5)
+
+
+@every_case
+def test_store_and_load_change_no_bit(case):
+    straight, interrupted = build(FusedLearner, case), build(FusedLearner, case)
+    losses = []
+    for updates in 0, 1, 6, 45, 48:
+        losses += train(interrupted, case, updates)
+        interrupted.act(observations(case, 1)[0])
+        interrupted.store()
+        interrupted.load()
+    assert losses == train(straight, case, 100)
+    assert_alike(state_of(interrupted), state_of(straight), 0)
+
+
+def test_the_learners_can_take_over_from_each_other_with_unequal_step_counts():
+    case = CASES["growth phase"]
+    ours, theirs = build(FusedLearner, case), build(TorchLearner, case)
+    for learner in ours, theirs:
+        train(learner, case, 20)
+        learner.store()
+        learner.holder.lift()
+        learner.load()
+        learner.set_learning_rate(2e-3)
+        train(learner, case, 20)
+        learner.store()
+    ours = TorchLearner(ours.net, ours.target, ours.optimizer, ours.replay, ours.rule)
+    np.testing.assert_allclose(train(ours, case, 5), train(theirs, case, 5), 1e-4)
+    state = state_of(ours)
+    assert (state["conv.weight:step"], state["conv.dendrites.1.gate:step"]) == (25, 45)
+    assert_alike(state, state_of(theirs), 2e-4)
