@@ -1,0 +1,113 @@
+"""The record of an operation: where each element of each tensor came from.
+
+Followers, optimizer moments and held elements all follow the network by replaying this record.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from growrl.surgery.layouts import named_tensors
+from growrl.surgery.structure import replace_tensor
+
+Step = Callable[[Tensor], Tensor]
+"""Moves a tensor's surviving elements to their new places, and leaves zeros in all others."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The tensor, by its name before the operation, that a tensor came from, and how."""
+
+    source: str
+    shape: torch.Size
+    steps: tuple[Step, ...] = ()
+
+    def carry(self, old: Tensor) -> Tensor:
+        """`old`, shaped like the source, rearranged as the source was."""
+        for step in self.steps:
+            old = step(old)
+        return old
+
+    def new_elements(self, device: torch.device) -> Tensor:
+        """True where no old element landed."""
+        return ~self.carry(torch.ones(self.shape, dtype=torch.bool, device=device))
+
+
+@dataclass(frozen=True)
+class Change:
+    """What an operation did. It did nothing if `layers` is empty."""
+
+    operation: str
+    layers: tuple[str, ...]
+    parameters_before: int
+    parameters_after: int
+    details: Mapping[str, Any]
+    new: Mapping[str, Tensor] = field(repr=False, compare=False)
+    """For each parameter with new or restarted elements, True at those elements."""
+
+    @property
+    def summary(self) -> str:
+        """One line for a log."""
+        return (
+            f"{self.operation} on {', '.join(self.layers) or 'no layer'}: "
+            f"{self.parameters_before:,} to {self.parameters_after:,} parameters"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but `new`, as plain data."""
+        return {
+            "operation": self.operation,
+            "layers": list(self.layers),
+            "parameters_before": self.parameters_before,
+            "parameters_after": self.parameters_after,
+            "details": dict(self.details),
+        }
+
+
+class Edit:
+    """Changes a network's tensors and keeps their origins. A tensor without one is wholly new."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self.net = net
+        self.layers: list[str] = []
+        self.details: dict[str, Any] = {}
+        self._origins = {t: Origin(name, t.shape) for name, t in named_tensors(net).items()}
+
+    def rearrange(self, module: nn.Module, key: str, step: Step) -> Tensor:
+        """Replace the tensor `module.key` by `step` of it, and return the new one."""
+        old = getattr(module, key)
+        new = replace_tensor(module, key, step(old.detach()))
+        if origin := self._origins.pop(old, None):
+            self._origins[new] = replace(origin, steps=(*origin.steps, step))
+        return new
+
+    def overwrite(self, tensor: Tensor, where: Tensor, values: Tensor | float) -> None:
+        """Restart the elements at `where` (which broadcasts) with `values`, in place."""
+        tensor.copy_(torch.where(where, values, tensor))
+        if origin := self._origins.get(tensor):
+            steps = (*origin.steps, lambda old: old.masked_fill(where.to(old.device), 0))
+            self._origins[tensor] = replace(origin, steps=steps)
+
+    def forget_origins(self) -> None:
+        """Count every tensor as wholly new."""
+        self._origins.clear()
+
+    def origins(self) -> dict[str, Origin]:
+        """The origin of every tensor that has one, by its present name."""
+        tensors = named_tensors(self.net)
+        return {name: self._origins[t] for name, t in tensors.items() if t in self._origins}
+
+    def new_elements(self) -> dict[str, Tensor]:
+        """For each parameter with new elements, True at those elements."""
+        origins, found = self.origins(), {}
+        for name, parameter in self.net.named_parameters():
+            if name not in origins:
+                found[name] = torch.ones_like(parameter, dtype=torch.bool)
+            elif (
+                origins[name].steps and (new := origins[name].new_elements(parameter.device)).any()
+            ):
+                found[name] = new
+        return found

@@ -1,0 +1,192 @@
+"""Adding dendrites and units. Neither changes what the network computes."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from growrl.errors import GrowrlError
+from growrl.surgery.arguments import check_choice, check_count
+from growrl.surgery.calling import Batches, Loss
+from growrl.surgery.checked import UnsafeError, extend
+from growrl.surgery.edits import Change, Edit
+from growrl.surgery.groups import Group
+from growrl.surgery.layers import (
+    ACTIVATIONS,
+    Dendrite,
+    Host,
+    dendrites_of,
+    mask_of,
+    set_dendrites,
+    set_mask,
+)
+from growrl.surgery.measuring import count_parameters
+from growrl.surgery.placement import Offer, cost_of, pays, rank
+from growrl.surgery.resizing import initial_values
+from growrl.surgery.rig import operate
+from growrl.surgery.state import NothingToDoError, Seed, generator_from
+from growrl.surgery.survey import Layers, Survey
+
+
+def add_dendrites(
+    net: nn.Module,
+    layers: Layers = None,
+    *,
+    activation: str = "tanh",
+    max_dendrites: int | None = None,
+    max_parameters: int | None = None,
+    batches: Batches = None,
+    loss: Loss | None = None,
+    candidates: int = 4,
+    seed: Seed = None,
+) -> Change:
+    """Add one dendrite to each chosen layer, in place. The outputs stay the same, bit for bit.
+
+    Args:
+        net: A wrapped network.
+        layers: Names as in `named_modules`. None is every layer that can have dendrites; or, given
+            `batches` and `loss`, those where they pay.
+        activation: "sigmoid", "tanh", "relu" or "softsign".
+        max_dendrites: Layers that have this many are skipped.
+        max_parameters: Layers that would take the network beyond this size are skipped.
+        batches: A function that gives a batch, some batches, or one.
+        loss: `loss(net, batch)`, by which candidates and layers are ranked.
+        candidates: How many random dendrites to try on each layer, given a loss.
+        seed: A number or generator. With None, torch's global generator is used.
+    """
+    check_choice("activation", activation, ACTIVATIONS)
+    check_count("max_dendrites", max_dendrites, least=0, optional=True)
+    check_count("max_parameters", max_parameters, optional=True)
+
+    def work(edit: Edit) -> None:
+        survey = Survey(net)
+        places = {
+            survey.names[layer]: partial(_add_dendrite, cast(Host, layer), activation)
+            for layer in survey.select("dendrites", layers)
+            if max_dendrites is None or len(dendrites_of(layer)) < max_dendrites
+        }
+        if not places:
+            raise NothingToDoError(f"Every layer has max_dendrites ({max_dendrites}) already.")
+        offers = rank(net, places, batches, loss, candidates, generator_from(seed))
+        taken: list[Offer] = []
+        for name, offer in offers.items():
+            fits = max_parameters is None or count_parameters(net) + offer.cost <= max_parameters
+            if fits and (layers is not None or pays(offer, taken)):
+                places[name](edit, offer.seed)
+                edit.layers.append(name)
+                taken.append(offer)
+        if not taken:
+            raise _no_room(net, min(offer.cost for offer in offers.values()), max_parameters)
+        edit.details = {"activation": activation, **_rates(offers)}
+
+    return operate(net, "dendrites", work)
+
+
+def _add_dendrite(layer: Host, activation: str, edit: Edit, seed: int) -> None:
+    generator, older = torch.Generator().manual_seed(seed), dendrites_of(layer)
+    dendrite, mask = Dendrite(layer, len(older), activation), mask_of(layer)
+    for tensor in (dendrite.weight, dendrite.bias):
+        if tensor is not None:
+            tensor.copy_(initial_values(tensor, layer.weight[0].numel(), generator))
+    set_dendrites(layer, [*older, dendrite])
+    if mask is not None:
+        dendrite.weight.mul_(mask)
+        set_mask(layer, dendrite, mask.clone())
+
+
+def widen(
+    net: nn.Module,
+    layer: Layers = None,
+    units: int | None = None,
+    *,
+    max_parameters: int | None = None,
+    batches: Batches = None,
+    loss: Loss | None = None,
+    candidates: int = 4,
+    seed: Seed = None,
+) -> Change:
+    """Add units or channels, in place, with random inputs and zero outputs. Coupled layers follow.
+
+    Args:
+        net: A wrapped network.
+        layer: One name or several. None is every layer that can be widened; or, given `batches`
+            and `loss`, those where it pays.
+        units: How many to add to each, rounded up to a multiple of a convolution's groups. None is
+            a quarter more.
+        max_parameters: Fewer units are added where more would take the network beyond this size.
+        batches: A function that gives a batch, some batches, or one.
+        loss: `loss(net, batch)`, by which candidates and layers are ranked.
+        candidates: How many random sets of units to try on each layer, given a loss.
+        seed: A number or generator. With None, torch's global generator is used.
+    """
+    check_count("units", units, optional=True)
+    check_count("max_parameters", max_parameters, optional=True)
+
+    def work(edit: Edit) -> None:
+        survey = Survey(net)
+        places = {
+            survey.names[group.makers[0]]: partial(_add_units, survey, group, _wanted(group, units))
+            for group in survey.select_groups("widen", layer)
+        }
+        offers = rank(net, places, batches, loss, candidates, generator_from(seed))
+        taken: list[Offer] = []
+        added: dict[str, int] = {}
+        for name, offer in offers.items():
+            if layer is None and not pays(offer, taken):
+                break
+            # Units that were just added may have moved this group's place in a shared reader.
+            survey = Survey(net) if taken else survey
+            group = survey.groups[survey.layers[name]]
+            if count := _affordable(survey, group, _wanted(group, units), max_parameters):
+                _add_units(survey, group, count, edit, offer.seed)
+                added |= dict.fromkeys(survey.names_of([group]), count)
+                taken.append(offer)
+        if not taken:
+            groups = survey.select_groups("widen", layer)
+            costs = (cost_of(net, partial(_add_units, survey, g, g.blocks)) for g in groups)
+            raise _no_room(net, min(costs), max_parameters)
+        edit.layers, edit.details = list(added), {"units": added, **_rates(offers)}
+
+    return operate(net, "widen", work)
+
+
+def _wanted(group: Group, units: int | None) -> int:
+    count = max(group.width // 4, 1) if units is None else int(units)
+    return -(-count // group.blocks) * group.blocks
+
+
+def _affordable(survey: Survey, group: Group, wanted: int, limit: int | None) -> int:
+    """The most units, up to `wanted`, that keep the network within `limit`."""
+    if limit is None:
+        return wanted
+    room, counts = (
+        limit - count_parameters(survey.net),
+        range(group.blocks, wanted + 1, group.blocks),
+    )
+    fitting = bisect_right(
+        counts, room, key=lambda n: cost_of(survey.net, partial(_add_units, survey, group, n))
+    )
+    return fitting * group.blocks
+
+
+def _add_units(survey: Survey, group: Group, count: int, edit: Edit, seed: int) -> None:
+    try:
+        extend(edit, survey.names, survey.paths, {group: count}, seed)
+    except UnsafeError as error:
+        name = survey.names[group.makers[0]]
+        raise GrowrlError(f"Cannot widen {name!r} by {count}: {error}. Leave it out.") from error
+
+
+def _no_room(net: nn.Module, cheapest: int, limit: int | None) -> NothingToDoError:
+    return NothingToDoError(
+        f"The smallest growth needs {count_parameters(net) + cheapest:,} parameters in all, and "
+        f"max_parameters is {limit:,}. Raise it, or prune first."
+    )
+
+
+def _rates(offers: Mapping[str, Offer]) -> dict[str, Any]:
+    rates = {name: offer.rate for name, offer in offers.items() if offer.gain is not None}
+    return {"gain_per_parameter": rates} if rates else {}

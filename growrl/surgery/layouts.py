@@ -1,0 +1,168 @@
+"""Where each type of layer keeps its units: which axis of which tensor, and which attribute."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils import parametrize
+
+from growrl.errors import GrowrlError
+from growrl.surgery.layers import MASK, Dendrites, dendrites_of, is_stock, mask_of
+
+_DECLARED = "_growrl_layout"
+_AFFINE = {"weight": 0, "bias": 0}
+# Torch runs these from their children's weights, without calling the children.
+_SEALED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_BAGS = (nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A layer with `inputs` makes units of its own. One without passes its input's units on."""
+
+    outputs: Mapping[str, int]
+    """Tensor name to the axis that runs over the layer's units."""
+    inputs: Mapping[str, int] = field(default_factory=dict)
+    """Tensor name to the axis that runs over the layer's inputs."""
+    output_sizes: tuple[str, ...] = ()
+    input_sizes: tuple[str, ...] = ()
+    axis: int = -1
+    """The axis of the activations that holds the units."""
+    mixes: bool = False
+    """Whether it normalises over units, so that each unit's value depends on the others."""
+
+
+def register_layer(
+    layer_type: type[nn.Module],
+    *,
+    outputs: Mapping[str, int],
+    inputs: Mapping[str, int] | None = None,
+    output_size: str | None = None,
+    input_size: str | None = None,
+    axis: int = -1,
+) -> None:
+    """Tell growrl how to prune and widen layers of your own type. Call it before `wrap`.
+
+    Args:
+        layer_type: The class. The declaration is kept on it, and its subclasses inherit it.
+        outputs: For each parameter or buffer with one slice per unit, the axis of those slices.
+        inputs: The same for the layer's inputs. Leave it out for a layer that treats each unit
+            on its own, such as a learned scale.
+        output_size: The attribute that holds the number of units, if there is one.
+        input_size: The attribute that holds the number of inputs, if there is one.
+        axis: The axis of the layer's input and output that holds the units.
+    """
+    if not (isinstance(layer_type, type) and issubclass(layer_type, nn.Module)):
+        raise GrowrlError(f"register_layer takes a subclass of nn.Module, not {layer_type!r}.")
+    for label, axes in (("outputs", outputs), ("inputs", inputs or outputs)):
+        if not (isinstance(axes, Mapping) and axes) or any(
+            type(dim) is not int or dim < 0 for dim in axes.values()
+        ):
+            raise GrowrlError(
+                f"{label} must map tensor names to axes from 0 up, as in {{'weight': 0}}."
+            )
+    layout = Layout(
+        dict(outputs),
+        dict(inputs or {}),
+        (output_size,) if output_size else (),
+        (input_size,) if input_size else (),
+        axis,
+    )
+    setattr(layer_type, _DECLARED, layout)
+
+
+def is_registered(module: nn.Module) -> bool:
+    """Whether `register_layer` has been told of this module's type."""
+    return hasattr(type(module), _DECLARED)
+
+
+def layout_of(module: nn.Module) -> Layout | None:
+    """The module's layout, or None if it has tensors or a computation that growrl does not know."""
+    if is_sealed(module):
+        return None
+    declared: Layout | None = getattr(type(module), _DECLARED, None)
+    if declared is not None:
+        return declared
+    layout = _built_in(module)
+    if layout is None or any(not isinstance(child, Dendrites) for child in module.children()):
+        return None
+    known = {*layout.outputs, "num_batches_tracked"}
+    return layout if own_tensors(module).keys() <= known else None
+
+
+def _built_in(module: nn.Module) -> Layout | None:
+    if is_stock(module):
+        if isinstance(module, nn.Linear):
+            return Layout(_AFFINE, {"weight": 1}, ("out_features",), ("in_features",))
+        assert isinstance(module, nn.Conv1d | nn.Conv2d)
+        axis = -1 - len(module.kernel_size)
+        if 1 < module.groups == module.in_channels == module.out_channels:
+            return Layout(_AFFINE, {}, ("out_channels", "in_channels", "groups"), axis=axis)
+        return Layout(_AFFINE, {"weight": 1}, ("out_channels",), ("in_channels",), axis)
+    if not type(module).forward.__module__.startswith("torch.nn."):
+        return None
+    if isinstance(module, _NormBase):
+        tensors = {**_AFFINE, "running_mean": 0, "running_var": 0}
+        return Layout(tensors, {}, ("num_features",), axis=1)
+    if isinstance(module, nn.GroupNorm):
+        return Layout(_AFFINE, {}, ("num_channels",), axis=1, mixes=True)
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        axis = -len(module.normalized_shape)
+        return Layout(_AFFINE, {}, ("normalized_shape",), axis=axis, mixes=True)
+    if isinstance(module, nn.PReLU) and module.num_parameters > 1:
+        return Layout({"weight": 0}, {}, ("num_parameters",), axis=1)
+    return None
+
+
+def is_sealed(module: nn.Module) -> bool:
+    """Whether the module's children are parts of it, and no layers in their own right."""
+    return isinstance(module, _SEALED) or parametrize.is_parametrized(module)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's direct parameters and buffers, without its mask."""
+    tensors = {**module._parameters, **module._buffers}
+    if mask_of(module) is not None:
+        del tensors[MASK]
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def named_tensors(net: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer, once."""
+    return {**dict(net.named_parameters()), **dict(net.named_buffers())}
+
+
+def named_layers(net: nn.Module) -> dict[str, nn.Module]:
+    """The modules that growrl treats as a whole: those with a layout, and leaves with weights."""
+    return dict(_walk("", net, set()))
+
+
+def _walk(name: str, module: nn.Module, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    if module in seen:
+        return
+    seen.add(module)
+    if isinstance(module, nn.PReLU) and module.num_parameters == 1:
+        return
+    weighted_leaf = _has_parameters(module) and not any(map(_has_parameters, module.children()))
+    if layout_of(module) or is_sealed(module) or dendrites_of(module) or weighted_leaf:
+        yield name, module
+        return
+    for key, child in module.named_children():
+        yield from _walk(join(name, key), child, seen)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None and not isinstance(module, _BAGS)
+
+
+def join(prefix: str, name: str) -> str:
+    """The dotted name of `name` inside the module called `prefix`."""
+    return f"{prefix}.{name}" if prefix else name
+
+
+def width_of(layer: nn.Module) -> int:
+    """The number of units of a layer that makes its own."""
+    layout, tensors = layout_of(layer), own_tensors(layer)
+    assert layout is not None
+    return next(tensors[key].shape[dim] for key, dim in layout.outputs.items() if key in tensors)

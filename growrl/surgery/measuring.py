@@ -1,0 +1,83 @@
+"""The size of a network: the parameters that it needs, and its multiply-adds per action."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from growrl.surgery.calling import call, example_input, intercept, tensors_in
+from growrl.surgery.layers import KINDS, dendrites_of, kind_of, mask_of, stages_of, weight_of
+from growrl.surgery.layouts import layout_of, named_layers
+from growrl.surgery.state import observing
+
+
+@dataclass(frozen=True)
+class Size:
+    """`parameters` leaves out masked weights; `macs` is for one input, not for the batch."""
+
+    parameters: int
+    macs: int
+
+
+def size(net: nn.Module) -> Size:
+    """The parameters and the multiply-adds per action of a wrapped network."""
+    macs = sum(macs_by_layer(net).values())
+    return Size(count_parameters(net), macs)
+
+
+def count_parameters(net: nn.Module) -> int:
+    """Every weight that the module needs: tied ones once, masked ones not at all."""
+    return sum(p.numel() for p in net.parameters()) - sum(map(count_masked, net.modules()))
+
+
+def count_masked(stage: nn.Module) -> int:
+    """The number of weights that the mask of a layer or dendrite removes."""
+    mask = mask_of(stage)
+    return 0 if mask is None else mask.numel() - int(mask.count_nonzero())
+
+
+def macs_by_layer(net: nn.Module) -> dict[str, int]:
+    """Each layer's multiply-adds for one input, counted on the example."""
+    totals: Counter[nn.Module] = Counter()
+
+    def count(layer: nn.Module, _: list[Tensor], compute: Callable[..., Any]) -> Any:
+        output = compute()
+        for first in tensors_in(output)[:1]:
+            totals[layer] += _macs(layer, first)
+        return output
+
+    layers, example = named_layers(net), example_input(net)
+    with observing(net):
+        intercept(layers.values(), count)
+        outputs = tensors_in(call(net, example))
+    batch = _batch_size(tensors_in(example)[0], outputs)
+    return {name: totals[layer] // batch for name, layer in layers.items()}
+
+
+def _batch_size(first_input: Tensor, outputs: list[Tensor]) -> int:
+    """The example's leading size, unless the outputs show that it has no batch axis."""
+    batched = first_input.ndim > 0 and any(
+        output.shape[:1] == first_input.shape[:1] and max(output.ndim, first_input.ndim) > 1
+        for output in outputs
+    )
+    return len(first_input) if batched else 1
+
+
+def _macs(layer: nn.Module, output: Tensor) -> int:
+    layout = layout_of(layer)
+    if layout is not None and kind_of(layer) in KINDS and hasattr(layer, "weight"):
+        weights = sum(weight_of(stage).numel() - count_masked(stage) for stage in stages_of(layer))
+        units, k = len(weight_of(layer)), len(dendrites_of(layer))
+        return (weights + units * k * (k + 1) // 2) * (output.numel() // units)
+    matrices = [p for p in layer.parameters() if p.ndim > 1]
+    if not matrices or isinstance(
+        layer, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm
+    ):
+        return 0
+    if type(layer).__module__.startswith("torch.nn.") and max(p.ndim for p in matrices) == 2:
+        return sum(p.numel() for p in matrices) * (output.numel() // output.shape[-1])
+    # A noisy layer combines its matrices into one before it multiplies.
+    largest = max(matrices, key=Tensor.numel)
+    return largest.numel() * (output.numel() // len(largest))

@@ -1,0 +1,111 @@
+"""Where growth pays: the loss that a candidate is expected to save, per parameter that it adds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from growrl.surgery.arguments import check_count, check_loss
+from growrl.surgery.calling import Batches, Loss, draw, loss_on
+from growrl.surgery.edits import Edit
+from growrl.surgery.measuring import count_parameters
+from growrl.surgery.state import borrowed, draw_seed, observing
+
+Place = TypeVar("Place")
+Grow = Callable[[Edit, int], None]
+"""Grows the edit's network in one place, from a seed."""
+
+_WORTHWHILE = 0.1
+_STEP_SHARES = (1.0, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The best candidate for one place. `gain` is None where there was no loss to measure."""
+
+    seed: int
+    cost: int
+    gain: float | None = None
+
+    @property
+    def rate(self) -> float:
+        """Expected loss reduction per added parameter."""
+        return (self.gain or 0.0) / max(self.cost, 1)
+
+
+def rank(
+    net: nn.Module,
+    places: Mapping[Place, Grow],
+    batches: Batches,
+    loss: Loss | None,
+    candidates: int,
+    generator: torch.Generator,
+) -> dict[Place, Offer]:
+    """An offer for each place: by falling rate if there is a loss, and cheapest first if not."""
+    check_count("candidates", candidates)
+    if loss is not None:
+        check_loss("Ranking layers", batches, loss)
+    data = draw(net, batches, calls=2) if loss else []
+    offers = {}
+    for place, grow in places.items():
+        seeds = [draw_seed(generator) for _ in range(candidates if loss else 1)]
+        offers[place] = Offer(seeds[0], cost_of(net, grow))
+        if loss is not None:
+            best = max(seeds, key=lambda seed: _measure(net, grow, seed, data, loss, False))
+            offers[place] = Offer(
+                best, offers[place].cost, _measure(net, grow, best, data, loss, True)
+            )
+    return dict(sorted(offers.items(), key=lambda item: (-item[1].rate, item[1].cost)))
+
+
+def pays(offer: Offer, taken: Sequence[Offer]) -> bool:
+    """Whether the offer's rate is within a tenth of that of the best one taken."""
+    return not taken or offer.gain is None or offer.rate > _WORTHWHILE * taken[0].rate
+
+
+def cost_of(net: nn.Module, grow: Grow) -> int:
+    """The number of parameters that `grow` adds."""
+    before = count_parameters(net)
+    with borrowed(net):
+        grow(Edit(net), 0)
+        return count_parameters(net) - before
+
+
+def _measure(
+    net: nn.Module, grow: Grow, seed: int, data: Sequence[Any], loss: Loss, search: bool
+) -> float:
+    """The squared slope of the loss along the new parameters; or, if `search`, its best drop.
+
+    Slopes compare candidates for one place. They do not compare across layers, whose curvatures
+    differ, so there the loss is measured at several steps down the slope.
+    """
+    with borrowed(net):
+        edit = Edit(net)
+        grow(edit, seed)
+        new = {net.get_parameter(name): where for name, where in edit.new_elements().items()}
+        start, slopes = 0.0, [torch.zeros_like(parameter) for parameter in new]
+        for batch in data:
+            with observing(net, grad=True):
+                value = loss_on(net, loss, batch) / len(data)
+                gradients = torch.autograd.grad(value, list(new), materialize_grads=True)
+            start += value.item()
+            for slope, gradient, where in zip(slopes, gradients, new.values(), strict=True):
+                slope += gradient * where
+        steepness = sum(float(slope.double().square().sum()) for slope in slopes)
+        if not search or steepness == 0:
+            return steepness
+        # The longest step is twice the one that would take a linear loss to zero.
+        longest, origins, lowest = 2 * abs(start) / steepness, [p.clone() for p in new], start
+        for share in _STEP_SHARES:
+            for parameter, origin, slope in zip(new, origins, slopes, strict=True):
+                parameter.copy_(origin - share * longest * slope)
+            lowest = min(lowest, _mean_loss(net, data, loss))
+        return start - lowest
+
+
+def _mean_loss(net: nn.Module, data: Sequence[Any], loss: Loss) -> float:
+    with observing(net):
+        values: list[Tensor] = [loss(net, batch) for batch in data]
+    return sum(value.item() for value in values) / len(values)

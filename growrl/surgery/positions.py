@@ -1,0 +1,99 @@
+"""Where each unit of a layer lands in the inputs of the layers that read it.
+
+Half of the units are set to NaN, which survives every activation and pooling, and the readers note
+where it arrives. One such pass for each bit of the unit's number, and one for its complement, tell
+every position's unit, whatever `forward` permutes, flattens, splits or concatenates on the way.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from growrl.surgery.calling import map_tensors
+from growrl.surgery.layouts import Layout, width_of
+from growrl.surgery.paths import Path, replay
+
+
+class MixedUnitsError(Exception):
+    """A position in the input of the layer `args[0]` depends on several units."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """The place of a group's units in one layer's input."""
+
+    units: Tensor
+    """For each position along `axis`, the unit that it carries, or -1."""
+    axis: int
+
+
+def along(values: Tensor, axis: int, like: Tensor) -> Tensor:
+    """One-dimensional `values`, shaped to broadcast along `axis` of `like`."""
+    return values.to(like.device).view(-1, *[1] * (like.ndim - 1 - axis % like.ndim))
+
+
+def collapse(tensor: Tensor, axis: int) -> Tensor:
+    """`tensor` as [size of `axis`, everything else]."""
+    return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
+
+
+def locate(
+    net: nn.Module,
+    layouts: Mapping[nn.Module, Layout | None],
+    paths: Sequence[Path],
+    source: nn.Module,
+    readers: Collection[nn.Module],
+) -> dict[nn.Module, Site]:
+    """The site of `source`'s units in each of `readers` that they really reach."""
+    numbers = torch.arange(width_of(source))
+    bits = range(max(len(numbers) - 1, 1).bit_length())
+    ones = [_spread(net, layouts, paths, source, readers, numbers >> b & 1 == 1) for b in bits]
+    zeros = [_spread(net, layouts, paths, source, readers, numbers >> b & 1 == 0) for b in bits]
+    sites = {}
+    for reader in dict.fromkeys(reader for reader, _ in ones[0]):
+        for key in (key for key in ones[0] if key[0] is reader):
+            one, zero = (torch.stack([hits[key] for hits in side]) for side in (ones, zeros))
+            if not (one & zero).any():
+                units = (one * 2 ** torch.arange(len(one))[:, None]).sum(0)
+                if (reached := one[0] | zero[0]).any():
+                    sites[reader] = Site(torch.where(reached, units, -1), key[1])
+                break
+        else:
+            raise MixedUnitsError(reader)
+    return sites
+
+
+def _spread(
+    net: nn.Module,
+    layouts: Mapping[nn.Module, Layout | None],
+    paths: Sequence[Path],
+    source: nn.Module,
+    readers: Collection[nn.Module],
+    chosen: Tensor,
+) -> dict[tuple[nn.Module, int], Tensor]:
+    """For each reader and axis that could hold units, the positions that `chosen` units reach."""
+    hits: dict[tuple[nn.Module, int], Tensor] = {}
+    recorded = iter([output for path in paths for _, output in path.calls])
+
+    def visit(layer: nn.Module, inputs: list[Tensor], _: Callable[..., Any]) -> Any:
+        output, layout = map_tensors(Tensor.nan_to_num, next(recorded)), layouts[layer]
+        if layout is not None and layer in readers:
+            arrived = inputs[0].isnan()
+            several = hasattr(layer, "normalized_shape")
+            for axis in range(layout.axis, 0) if several else [layout.axis]:
+                here = collapse(arrived, axis).any(1).cpu()
+                hits[layer, axis] = here | hits.get((layer, axis), False)
+            if not layout.inputs:
+                if arrived.shape != output.shape:
+                    arrived = along(collapse(arrived, layout.axis).any(1), layout.axis, output)
+                output = output.masked_fill(arrived, torch.nan)
+        if layout is not None and layer is source:
+            output = output.masked_fill(along(chosen, layout.axis, output), torch.nan)
+        return output
+
+    for path in paths:
+        replay(net, layouts, path.script, visit)
+    return hits

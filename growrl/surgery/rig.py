@@ -1,0 +1,222 @@
+"""A network with its followers and optimizer, changed together or not at all."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from growrl.errors import GrowrlError
+from growrl.surgery import moments
+from growrl.surgery.edits import Change, Edit, Origin
+from growrl.surgery.holding import Holder, Holds, holds_of
+from growrl.surgery.layers import MASK
+from growrl.surgery.layouts import named_tensors
+from growrl.surgery.measuring import count_parameters
+from growrl.surgery.state import autograd, remember, wrapping_of
+from growrl.surgery.structure import apply_blueprint, blueprint, capture, reinstate
+
+
+class Rig:
+    """Attaches itself to a wrapped network, so that every operation on it runs through here.
+
+    Args:
+        net: The wrapped network.
+        optimizer: Builds an optimizer from a list of parameters; called again at each change.
+        followers: Copies that must keep the network's structure, such as a target network.
+        on_change: Called last in each operation. If it raises, the operation is undone.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        optimizer: moments.OptimizerFactory | None = None,
+        followers: Iterable[nn.Module] = (),
+        on_change: Callable[[Change], None] | None = None,
+    ) -> None:
+        wrapping = wrapping_of(net)
+        if isinstance(followers, nn.Module):
+            raise GrowrlError("followers must be a list of networks: followers=[target].")
+        self.net = net
+        self.followers = tuple(followers)
+        self._check_followers()
+        self._factory = optimizer
+        self._on_change = on_change
+        self._optimizer = None if optimizer is None else moments.build_optimizer(optimizer, net)
+        self._holder = Holder(net, self._optimizer)
+        if wrapping.rig is not None:
+            wrapping.rig.detach()
+        wrapping.rig = self
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """One object for the rig's whole life, which always holds the live parameters."""
+        if self._optimizer is None:
+            raise GrowrlError("There is no optimizer. Pass a function that builds one.")
+        return self._optimizer
+
+    def detach(self) -> None:
+        """Release all holds and stop following the network."""
+        if wrapping_of(self.net).rig is self:
+            self.release()
+            wrapping_of(self.net).rig = None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If the block raises, put network, followers, optimizer and holds back exactly."""
+        holds = holds_of(self.net)
+        undo = [remember(net, weights=True) for net in (self.net, *self.followers)]
+        if self._optimizer is not None:
+            undo.append(moments.remember_optimizer(self._optimizer))
+        try:
+            yield
+        except BaseException:
+            self._holder.lift()
+            for put_back in undo:
+                put_back()
+            for name in holds:
+                self.net.get_parameter(name).requires_grad = True
+            self._holder.apply(holds)
+            raise
+
+    def operate(self, operation: str, work: Callable[[Edit], None]) -> Change:
+        """Let `work` edit the network, then bring followers and optimizer into line."""
+        self._check_followers()
+        with self.transaction():
+            with autograd(False):
+                holds, before = self._holder.lift(), count_parameters(self.net)
+                states = self._states()
+                edit = Edit(self.net)
+                work(edit)
+                origins, after = edit.origins(), count_parameters(self.net)
+                layers = tuple(edit.layers)
+                change = Change(operation, layers, before, after, edit.details, edit.new_elements())
+                if layers:
+                    for follower in self.followers:
+                        _follow(follower, self.net, origins)
+                    self._refill(moments.carry_states(states, origins, self.net))
+                self._holder.apply(_carry_holds(holds, origins))
+            if layers and self._on_change is not None:
+                self._on_change(change)
+        return change
+
+    def rebuild_optimizer(self) -> None:
+        """Call the factory again, so that the learning rate restarts. All moments are kept."""
+        with self.transaction():
+            holds = self._holder.lift()
+            self._refill(self._states())
+            self._holder.apply(holds)
+
+    def hold(self, *changes: Change) -> None:
+        """Hold still everything but the elements that `changes` added."""
+        holds: dict[str, Tensor | None] = {}
+        for name, parameter in self.net.named_parameters():
+            new = [change.new[name] for change in changes if name in change.new]
+            if any(where.shape != parameter.shape for where in new):
+                raise GrowrlError(f"{name!r} has changed shape since. Hold right after growing.")
+            holds[name] = ~torch.stack(new).any(0) if new else None
+        self._holder.apply(holds)
+
+    def release(self) -> None:
+        """Let all parameters train again, but for those that the user froze."""
+        self._holder.lift()
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that `restore` needs, copied to the CPU, as a `growrl.storage` tree."""
+        return {
+            "network": capture(self.net),
+            "followers": [capture(follower) for follower in self.followers],
+            "optimizer": self._optimizer and moments.capture_optimizer(self._optimizer, self.net),
+            "held": {
+                name: None if where is None else where.to("cpu", copy=True)
+                for name, where in holds_of(self.net).items()
+            },
+        }
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        """Go back to a snapshot, which stays usable; or fail and change nothing."""
+        if len(snapshot["followers"]) != len(self.followers):
+            raise GrowrlError(
+                f"The saved state has {len(snapshot['followers'])} follower(s), and there are "
+                f"{len(self.followers)} here. Pass the same followers."
+            )
+        with self.transaction(), autograd(False):
+            self._holder.lift()
+            saved = [snapshot["network"], *snapshot["followers"]]
+            for net, captured in zip((self.net, *self.followers), saved, strict=True):
+                reinstate(net, captured)
+            self.net.zero_grad()
+            if self._factory is not None and snapshot["optimizer"] is not None:
+                moments.reinstate_optimizer(
+                    self.optimizer, self._factory, self.net, snapshot["optimizer"]
+                )
+            else:
+                self._refill({})
+            self._holder.apply(snapshot["held"])
+
+    def _states(self) -> moments.States:
+        return {} if self._optimizer is None else moments.states_by_name(self._optimizer, self.net)
+
+    def _refill(self, states: moments.States) -> None:
+        if self._factory is not None:
+            moments.refill(self.optimizer, self._factory, self.net, states)
+
+    def _check_followers(self) -> None:
+        shapes = {name: tensor.shape for name, tensor in named_tensors(self.net).items()}
+        seen = set(self.net.parameters())
+        for follower in self.followers:
+            if not isinstance(follower, nn.Module) or not seen.isdisjoint(follower.parameters()):
+                raise GrowrlError(
+                    "Each follower must be a network with parameters of its own. "
+                    "Make it with copy.deepcopy(net)."
+                )
+            seen.update(follower.parameters())
+            theirs = {name: tensor.shape for name, tensor in named_tensors(follower).items()}
+            if theirs != shapes:
+                name = min(n for n in {*shapes, *theirs} if shapes.get(n) != theirs.get(n))
+                raise GrowrlError(
+                    f"A follower differs from the network at {name!r}. Make it with "
+                    "copy.deepcopy(net), and restructure only the network."
+                )
+
+
+def operate(net: nn.Module, operation: str, work: Callable[[Edit], None]) -> Change:
+    """Run `work` as one transaction, with the rig that tracks `net` if there is one."""
+    rig = wrapping_of(net).rig
+    if rig is not None:
+        return rig.operate(operation, work)
+    rig = Rig(net)
+    try:
+        return rig.operate(operation, work)
+    finally:
+        rig.detach()
+
+
+def _follow(follower: nn.Module, net: nn.Module, origins: Mapping[str, Origin]) -> None:
+    """The follower keeps its own surviving values, and takes the network's new ones and masks."""
+    old, values = named_tensors(follower), {}
+    for name, online in named_tensors(net).items():
+        origin = origins.get(name)
+        if origin is None or name.rpartition(".")[2] == MASK:
+            values[name] = online
+        elif origin.steps or origin.source != name:
+            own = origin.carry(old[origin.source])
+            values[name] = torch.where(origin.new_elements(own.device), online.to(own), own)
+    apply_blueprint(follower, blueprint(net))
+    for name, tensor in named_tensors(follower).items():
+        if name in values:
+            tensor.copy_(values[name])
+        elif tensor is not old[name]:
+            tensor.copy_(old[name])
+
+
+def _carry_holds(holds: Holds, origins: Mapping[str, Origin]) -> Holds:
+    """What was held stays held where it survives. New elements train."""
+    carried: dict[str, Tensor | None] = {}
+    for name, origin in origins.items():
+        if origin.source in holds:
+            where = holds[origin.source]
+            whole = torch.ones(origin.shape, dtype=torch.bool)
+            carried[name] = origin.carry(whole if where is None else where)
+    return carried

@@ -1,0 +1,160 @@
+"""Masks on single weights: thinning by magnitude, and rewiring at a constant count."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from growrl.errors import GrowrlError
+from growrl.surgery.arguments import check_choice, check_count, check_loss, check_number
+from growrl.surgery.calling import Loss, loss_on
+from growrl.surgery.edits import Change, Edit
+from growrl.surgery.layers import effective_weight, mask_of, set_mask, stages_of, weight_of
+from growrl.surgery.measuring import count_masked, count_parameters
+from growrl.surgery.rig import operate
+from growrl.surgery.state import NothingToDoError, Seed, draw_seed, generator_from, observing
+from growrl.surgery.structure import replace_tensor
+from growrl.surgery.survey import Layers, Survey
+
+
+def sparsify(
+    net: nn.Module,
+    sparsity: float | None = None,
+    *,
+    target_parameters: int | None = None,
+    layers: Layers = None,
+    spread: str = "erk",
+) -> Change:
+    """Mask the smallest weights, in place. Masks only grow, and hold under any optimizer.
+
+    Args:
+        net: A wrapped network.
+        sparsity: The share of the layers' weights that are masked afterwards, earlier masks
+            included. Biases stay. With neither a sparsity nor a target, 0.9.
+        target_parameters: Mask down to this size; or, with a sparsity, no further than to it.
+        layers: Names as in `named_modules`. None is every plain Linear and convolution.
+        spread: "erk" leaves small layers denser, by the sum of a weight's sizes over their
+            product; "uniform" masks the same share of each.
+    """
+    check_choice("spread", spread, ("erk", "uniform"))
+    check_count("target_parameters", target_parameters, optional=True)
+    if sparsity is not None:
+        check_number("sparsity", sparsity, zero=True, below=1)
+    elif target_parameters is None:
+        sparsity = 0.9
+
+    def work(edit: Edit) -> None:
+        survey = Survey(net)
+        hosts = {s: layer for layer in survey.select("sparsify", layers) for s in stages_of(layer)}
+        total = sum(weight_of(stage).numel() for stage in hosts)
+        present = {stage: weight_of(stage).numel() - count_masked(stage) for stage in hosts}
+        keep = 0 if sparsity is None else max(round(total * (1 - sparsity)), len(hosts))
+        if target_parameters is not None:
+            others = count_parameters(net) - sum(present.values())
+            keep = max(keep, target_parameters - others)
+            if keep < len(hosts):
+                raise GrowrlError(
+                    f"target_parameters is {target_parameters:,}, but masks on these layers cannot "
+                    f"go below {others + len(hosts):,}. Raise it, or prune first."
+                )
+        shares = {
+            stage: sum(weight_of(stage).shape) if spread == "erk" else weight_of(stage).numel()
+            for stage in hosts
+        }
+        for stage, count in _apportion(keep, shares, present).items():
+            if count < present[stage]:
+                _set(edit, hosts[stage], stage, _strongest(stage, count))
+                edit.layers.append(survey.names[hosts[stage]])
+        edit.layers = list(dict.fromkeys(edit.layers))
+        edit.details = {"sparsity": sum(map(count_masked, hosts)) / total}
+
+    return operate(net, "sparsify", work)
+
+
+def _apportion(
+    total: int, shares: Mapping[nn.Module, int], most: Mapping[nn.Module, int]
+) -> dict[nn.Module, int]:
+    """Split `total` by `shares`, giving each at least 1 and no more than its `most`."""
+    counts, weight = {}, sum(shares.values())
+    # Those that fill up come first, so that the rest share what they leave.
+    for stage in sorted(shares, key=lambda stage: most[stage] / shares[stage]):
+        spare = total - (len(shares) - len(counts) - 1)
+        counts[stage] = min(max(round(total * shares[stage] / weight), 1), most[stage], spare)
+        total, weight = total - counts[stage], weight - shares[stage]
+    return {stage: counts[stage] for stage in shares}
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    """True at exactly `count` of the highest scores. Ties go to the earlier element."""
+    flat = scores.flatten().float()
+    if flat.isnan().any():
+        raise GrowrlError("The network has weights or gradients that are not finite.")
+    if count == 0:
+        return torch.zeros_like(scores, dtype=torch.bool)
+    bar = flat.kthvalue(len(flat) - count + 1).values
+    above, level = flat > bar, flat == bar
+    return (above | (level & (level.cumsum(0) <= count - above.sum()))).view(scores.shape)
+
+
+def _strongest(stage: nn.Module, count: int) -> Tensor:
+    scores, mask = weight_of(stage).abs(), mask_of(stage)
+    return _top(scores if mask is None else scores.masked_fill(~mask, -1), count)
+
+
+def _set(edit: Edit, layer: nn.Module, stage: nn.Module, mask: Tensor) -> None:
+    """Weights that leave or join restart at zero, in followers and moments too."""
+    old = mask_of(stage)
+    edit.overwrite(weight_of(stage), ~mask if old is None else ~(mask & old), 0.0)
+    set_mask(layer, stage, mask)
+
+
+def rewire(
+    net: nn.Module,
+    batch: Any,
+    loss: Loss,
+    *,
+    fraction: float = 0.1,
+    layers: Layers = None,
+    seed: Seed = None,
+) -> Change:
+    """In each sparse layer, drop the weakest weights and regrow as many, in place.
+
+    The new ones start at zero, where the gradient of `loss(net, batch)` is largest.
+
+    Args:
+        net: A wrapped network that has been through `sparsify`.
+        batch: One batch.
+        loss: `loss(net, batch)`.
+        fraction: The share of each layer's remaining weights to move.
+        layers: Names as in `named_modules`. None is every masked layer.
+        seed: For a loss that draws from torch's global generator.
+    """
+    check_number("fraction", fraction, below=1)
+    check_loss("rewire", batch, loss)
+
+    def work(edit: Edit) -> None:
+        survey = Survey(net)
+        chosen = survey.select("sparsify", layers)
+        hosts = {s: layer for layer in chosen for s in stages_of(layer) if count_masked(s)}
+        if not hosts:
+            raise NothingToDoError("These layers have no masked weights. Call sparsify first.")
+        with observing(net, grad=True, seed=draw_seed(generator_from(seed))):
+            # The same function without its masks shows the gradient of the missing weights.
+            dense = [replace_tensor(s, "weight", effective_weight(s).detach()) for s in hosts]
+            for stage, layer in hosts.items():
+                set_mask(layer, stage, None)
+            gradients = torch.autograd.grad(
+                loss_on(net, loss, batch), dense, materialize_grads=True
+            )
+        moved: dict[str, int] = {}
+        for (stage, layer), gradient in zip(hosts.items(), gradients, strict=True):
+            mask = mask_of(stage)
+            assert mask is not None
+            pull, present = gradient.abs().masked_fill(mask, 0), int(mask.count_nonzero())
+            if count := min(round(fraction * present), int(pull.count_nonzero())):
+                _set(edit, layer, stage, _strongest(stage, present - count) | _top(pull, count))
+                moved[survey.names[layer]] = moved.get(survey.names[layer], 0) + count
+        edit.layers, edit.details = list(moved), {"moved": moved}
+
+    return operate(net, "rewire", work)

@@ -1,0 +1,147 @@
+"""What `wrap` leaves on a network, and how to put a network back exactly as it was."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from growrl.errors import GrowrlError
+
+if TYPE_CHECKING:
+    from growrl.surgery.rig import Rig
+
+ATTRIBUTE = "_growrl"
+Convention = Literal["single", "args", "kwargs"]
+Seed = int | torch.Generator | None
+
+
+class NothingToDoError(GrowrlError):
+    """The operation has no layer that it can change within its limits. Nothing has changed."""
+
+
+@dataclass
+class Wrapping:
+    """Kept on the network as a plain attribute, so that it is in no `state_dict`."""
+
+    example: Any
+    convention: Convention
+    dtype: torch.dtype
+    warned: set[tuple[str, str]] = field(default_factory=set)
+    rig: "Rig | None" = None
+    held: dict[nn.Parameter, Tensor | None] = field(default_factory=dict)
+    """The held elements of each parameter that is held still; None for all of them."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapping":
+        # A copy is untracked, so nothing would ever release what is held in it.
+        for parameter in self.held:
+            copy.deepcopy(parameter, memo).requires_grad_(True)
+        example = copy.deepcopy(self.example, memo)
+        return Wrapping(example, self.convention, self.dtype, set(self.warned))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrapping, (self.example, self.convention, self.dtype, self.warned)
+
+
+def is_wrapped(net: nn.Module) -> bool:
+    """Whether `wrap` has been called on this network, or on the one that it is a copy of."""
+    return isinstance(getattr(net, ATTRIBUTE, None), Wrapping)
+
+
+def wrapping_of(net: nn.Module) -> Wrapping:
+    """The network's wrapping. A bare network is an error."""
+    if not is_wrapped(net):
+        raise GrowrlError(
+            f"This {type(net).__name__} is not wrapped. Call growrl.wrap(net, example_input) first."
+        )
+    wrapping: Wrapping = getattr(net, ATTRIBUTE)
+    return wrapping
+
+
+def remember(net: nn.Module, *, weights: bool) -> Callable[[], None]:
+    """A function that puts every module back as it is now, with the very same tensor objects.
+
+    The values of buffers are always saved, since a forward pass may change them. Those of
+    parameters, which only training and operations write to, are saved if `weights` is set.
+    """
+    modules = [
+        (module, dict(vars(module)), [(table, table.copy()) for table in _tables(module)])
+        for module in net.modules()
+    ]
+    flags = [(p, p.requires_grad, p.grad) for p in net.parameters()]
+    tensors = [*net.buffers(), *(net.parameters() if weights else ())]
+    values = [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+    def put_back() -> None:
+        for module, attributes, tables in modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            for table, content in tables:
+                table.clear()
+                table.update(content)
+        for parameter, requires_grad, grad in flags:
+            parameter.requires_grad, parameter.grad = requires_grad, grad
+        for tensor, value in values:
+            # Through `.data`, so that a backward pass that the caller has pending stays valid.
+            tensor.data.copy_(value)
+
+    return put_back
+
+
+def _tables(module: nn.Module) -> list[Any]:
+    return [module._parameters, module._buffers, module._modules]
+
+
+@contextmanager
+def borrowed(net: nn.Module) -> Iterator[None]:
+    """Undo, on leaving, all but writes into parameters: structure, mode, buffers, attributes."""
+    put_back = remember(net, weights=False)
+    try:
+        yield
+    finally:
+        put_back()
+
+
+@contextmanager
+def seeded(net: nn.Module, seed: int) -> Iterator[None]:
+    """Give dropout and noisy layers their own random numbers, and leave the caller's alone."""
+    devices = sorted({p.device.index for p in net.parameters() if p.is_cuda})
+    with torch.random.fork_rng(devices=devices, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            torch.cuda.default_generators[device].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def observing(net: nn.Module, *, grad: bool = False, seed: int = 0) -> Iterator[None]:
+    """Run the network in eval mode, repeatably, and leave no trace on it."""
+    with autograd(grad), borrowed(net), seeded(net, seed):
+        for module in net.modules():
+            module.training = False
+        yield
+
+
+@contextmanager
+def autograd(enabled: bool) -> Iterator[None]:
+    """Switch gradients on or off, whether the caller is under `no_grad` or `inference_mode`."""
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield
+
+
+def generator_from(seed: Seed) -> torch.Generator:
+    """A CPU generator of its own for one operation, so that results match across devices."""
+    if seed is None or isinstance(seed, torch.Generator):
+        seed = draw_seed(seed)
+    if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
+        raise GrowrlError(f"seed must be a whole number from 0 up, or a generator, not {seed!r}.")
+    return torch.Generator().manual_seed(int(seed))
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """A seed from `generator`, or from torch's global one."""
+    device = generator.device if generator else "cpu"
+    return int(torch.randint(2**62, (), generator=generator, device=device))

@@ -1,0 +1,228 @@
+"""Reading a network's structure into a blueprint, and giving that structure to another instance."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from growrl.errors import GrowrlError, suggest
+from growrl.format.blueprint import Blueprint, DendritePlan, LayerPlan, Setting
+from growrl.surgery.calling import first_line, placement, tensors_in
+from growrl.surgery.layers import (
+    KINDS,
+    Dendrite,
+    Host,
+    dendrites_of,
+    is_stock,
+    kind_of,
+    mask_of,
+    set_dendrites,
+    set_mask,
+    weight_of,
+)
+from growrl.surgery.layouts import layout_of, named_layers, named_tensors, own_tensors
+from growrl.surgery.state import autograd, remember
+
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+
+
+def blueprint(net: nn.Module) -> Blueprint:
+    """The current shape, dendrites and masks of every layer that restructuring can change."""
+    return Blueprint({name: _plan(layer) for name, layer in _planned(net).items()})
+
+
+def _planned(net: nn.Module) -> dict[str, nn.Module]:
+    layers = named_layers(net)
+    return {
+        name: module
+        for name, module in net.named_modules()
+        if kind_of(module) == "identity" or (name in layers and layout_of(module))
+    }
+
+
+def _plan(layer: nn.Module) -> LayerPlan:
+    settings = {key: getattr(layer, key) for key in _setting_names(layer)}
+    return LayerPlan(
+        _kind(layer),
+        {key: tuple(tensor.shape) for key, tensor in own_tensors(layer).items()},
+        {key: _plain(value) for key, value in settings.items()},
+        mask_of(layer) is not None,
+        tuple(DendritePlan(d.activation, mask_of(d) is not None) for d in dendrites_of(layer)),
+    )
+
+
+def _kind(layer: nn.Module) -> str:
+    kind = kind_of(layer)
+    return "other" if kind in KINDS and "weight" not in own_tensors(layer) else kind
+
+
+def _plain(value: Any) -> Setting:
+    if isinstance(value, str):
+        return value
+    return tuple(map(int, value)) if isinstance(value, tuple | list) else int(value)
+
+
+def _setting_names(layer: nn.Module) -> tuple[str, ...]:
+    if isinstance(layer, nn.Conv1d | nn.Conv2d):
+        return ("in_channels", "out_channels", "groups", *_GEOMETRY)
+    layout = layout_of(layer)
+    return (*layout.input_sizes, *layout.output_sizes) if layout else ()
+
+
+def apply_blueprint(net: nn.Module, blueprint: Blueprint) -> None:
+    """Give `net`, wrapped or not, the structure in `blueprint`; or fail and change nothing.
+
+    A tensor keeps its object and its values if its shape stays, and becomes zeros otherwise. An
+    `nn.Identity` may become a plain Linear or convolution and back, and an `nn.ModuleList` of such
+    layers may change its length.
+    """
+    put_back = remember(net, weights=False)
+    try:
+        with autograd(False):
+            _fit_lists(net, blueprint)
+            layers = _planned(net)
+            for name in layers.keys() - blueprint.layers.keys():
+                if kind_of(layers[name]) != "identity":
+                    raise _mismatch(f"it has no layer {name!r}")
+            for name, plan in blueprint.layers.items():
+                _fit_layer(name, _fit_slot(net, layers, name, plan), plan)
+    except BaseException:
+        put_back()
+        raise
+
+
+def _mismatch(cause: str) -> GrowrlError:
+    return GrowrlError(
+        f"The structure does not fit this network: {cause}. Use an instance of the class that it "
+        "came from, with the same layer types registered."
+    )
+
+
+def _fit_lists(net: nn.Module, blueprint: Blueprint) -> None:
+    for name, module in list(net.named_modules()):
+        if type(module) is not nn.ModuleList or any(type(m) not in KINDS.values() for m in module):
+            continue
+        length = 0
+        while f"{name}.{length}" in blueprint.layers:
+            length += 1
+        if length and len(set(module)) == len(module):
+            del module[length:]
+            module.extend(nn.Identity().train(module.training) for _ in range(length - len(module)))
+
+
+def _fit_slot(
+    net: nn.Module, layers: Mapping[str, nn.Module], name: str, plan: LayerPlan
+) -> nn.Module:
+    """The layer called `name`, after filling or emptying its slot if the plan asks for that."""
+    if name not in layers:
+        raise _mismatch(f"the network has no layer {name!r} ({suggest(name, layers)[:-1]})")
+    layer, kind = layers[name], _kind(layers[name])
+    if kind == plan.kind:
+        return layer
+    if name and plan.kind == "identity" and is_stock(layer):
+        replacement: nn.Module = nn.Identity()
+    elif name and kind == "identity" and plan.kind in KINDS:
+        device, dtype = placement(net)
+        sizes = (1, 1) if plan.kind == "linear" else (1, 1, 1)
+        replacement = KINDS[plan.kind](*sizes, device="meta", dtype=dtype).to_empty(device=device)
+        for parameter in replacement.parameters():
+            parameter.zero_().requires_grad_(any(p.requires_grad for p in net.parameters()))
+    else:
+        raise _mismatch(f"layer {name!r} is {plan.kind} there and {kind} here")
+    net.set_submodule(name, replacement.train(layer.training))
+    return replacement
+
+
+def _fit_layer(name: str, layer: nn.Module, plan: LayerPlan) -> None:
+    if is_stock(layer) and ("bias" in plan.shapes) != (layer.bias is not None):
+        weight = weight_of(layer)
+        bias = nn.Parameter(weight.new_zeros(0), weight.requires_grad)
+        layer.register_parameter("bias", bias if "bias" in plan.shapes else None)
+    tensors = own_tensors(layer)
+    if tensors.keys() != plan.shapes.keys() or set(_setting_names(layer)) != plan.settings.keys():
+        raise _mismatch(f"layer {name!r} has other tensors or settings there")
+    for key, shape in plan.shapes.items():
+        if tensors[key].shape != shape:
+            replace_tensor(layer, key, tensors[key].new_zeros(shape))
+    if isinstance(layer, nn.Conv1d | nn.Conv2d):
+        _fit_padding(name, layer, plan.settings)
+    for key, value in plan.settings.items():
+        setattr(layer, key, value)
+    if plan.kind in KINDS:
+        _fit_stages(cast(Host, layer), plan)
+
+
+def _fit_padding(name: str, layer: nn.Conv1d | nn.Conv2d, settings: Mapping[str, Any]) -> None:
+    """Torch derives the padding of its other modes once, in the constructor."""
+    if any(_plain(getattr(layer, key)) != settings[key] for key in _GEOMETRY):
+        try:
+            model = KINDS[kind_of(layer)](
+                1, 1, **{k: settings[k] for k in _GEOMETRY}, device="meta"
+            )
+        except (ValueError, TypeError) as error:
+            raise _mismatch(
+                f"layer {name!r} has no valid geometry ({first_line(error)})"
+            ) from error
+        key = "_reversed_padding_repeated_twice"
+        setattr(layer, key, getattr(model, key))
+
+
+def _fit_stages(layer: Host, plan: LayerPlan) -> None:
+    old, dendrites = dendrites_of(layer), []
+    for index, wanted in enumerate(plan.dendrites):
+        fits = (
+            index < len(old)
+            and old[index].weight.shape == layer.weight.shape
+            and (old[index].bias is None) == (layer.bias is None)
+        )
+        dendrites.append(old[index] if fits else Dendrite(layer, index, wanted.activation))
+        dendrites[-1].activation = wanted.activation
+    set_dendrites(layer, dendrites)
+    wishes = [plan.masked, *(wanted.masked for wanted in plan.dendrites)]
+    for stage, masked in zip([layer, *dendrites], wishes, strict=True):
+        mask = mask_of(stage)
+        if masked and (mask is None or mask.shape != layer.weight.shape):
+            mask = torch.ones_like(layer.weight, dtype=torch.bool)
+        set_mask(layer, stage, mask if masked else None)
+
+
+def replace_tensor(module: nn.Module, key: str, value: Tensor) -> Tensor:
+    """Put `value` in the place of a parameter or buffer, as a new object of the same sort."""
+    old = getattr(module, key)
+    if isinstance(old, nn.Parameter):
+        value = nn.Parameter(value.contiguous(), old.requires_grad)
+    setattr(module, key, value)
+    return value
+
+
+def capture(net: nn.Module) -> dict[str, Any]:
+    """The network's structure and tensors, copied to the CPU, as a `growrl.storage` tree."""
+    tensors = {name: t.detach().to("cpu", copy=True) for name, t in named_tensors(net).items()}
+    return {"blueprint": blueprint(net).to_json(), "tensors": tensors}
+
+
+def reinstate(net: nn.Module, captured: Mapping[str, Any]) -> None:
+    """Give `net` the structure and tensors that `capture` took; or fail and change nothing."""
+    put_back = remember(net, weights=False)
+    apply_blueprint(net, Blueprint.from_json(captured["blueprint"]))
+    live, saved = named_tensors(net), captured["tensors"]
+    for name in sorted(live.keys() | saved.keys()):
+        if name not in live or name not in saved or live[name].shape != saved[name].shape:
+            put_back()
+            raise _mismatch(f"the tensor {name!r} is missing from one, or has another shape")
+    with autograd(False):
+        for name, tensor in live.items():
+            tensor.copy_(saved[name])
+
+
+def copy_of(net: nn.Module, captured: Mapping[str, Any] | None = None) -> nn.Module:
+    """An untracked copy of `net` that shares nothing with it, in the `captured` state if given."""
+    with autograd(False):
+        # Torch refuses to copy an activation that a module has kept from its last forward pass.
+        kept = (t for module in net.modules() for t in tensors_in(vars(module)))
+        twin = copy.deepcopy(net, {id(t): t.detach().clone() for t in kept if not t.is_leaf})
+    if captured is not None:
+        reinstate(twin, captured)
+    return twin

@@ -1,0 +1,192 @@
+"""What each operation may do to each layer of a network as it is now, and why not if not."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from growrl.errors import GrowrlError, suggest, unknown
+from growrl.surgery.checked import UnsafeError, cut, extend
+from growrl.surgery.edits import Edit
+from growrl.surgery.groups import IS_OUTPUT, Group, find_groups, makes_units
+from growrl.surgery.holding import is_frozen
+from growrl.surgery.layers import KINDS, dendrites_of, has_foreign_forward, is_stock, kind_of
+from growrl.surgery.layouts import is_registered, is_sealed, layout_of, named_layers, own_tensors
+from growrl.surgery.paths import explore
+from growrl.surgery.state import NothingToDoError, autograd, borrowed, wrapping_of
+
+Layers = str | Iterable[str] | None
+OPERATIONS = ("dendrites", "widen", "prune", "sparsify", "recycle")
+_VERBS = {"dendrites": "add dendrites to"}
+
+
+class LeftAloneWarning(UserWarning):
+    """Some layers cannot be changed safely, so operations skip them."""
+
+
+class Survey:
+    """Looks at a wrapped network once. The costlier questions are answered on first use."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self._wrapping = wrapping_of(net)
+        self.net = net
+        self.layers = named_layers(net)
+        self.names = {layer: name for name, layer in self.layers.items()}
+        self.paths = explore(net, self.names)
+        self._called = {layer for path in self.paths for layer, _ in path.calls}
+        owners = Counter(p for module in net.modules() for p in module.parameters(recurse=False))
+        self._tied = {p for p, count in owners.items() if count > 1}.union(
+            *(path.borrowed for path in self.paths)
+        )
+        self._left_alone = {
+            layer: reason for layer in self.names if (reason := self._why_untouchable(layer))
+        }
+        self._trials: dict[tuple[Group, str], str | None] = {}
+
+    @cached_property
+    def groups(self) -> dict[nn.Module, Group]:
+        """The group of each layer that makes units and is not left alone."""
+        found = find_groups(self.net, self.names, self._left_alone, self.paths)
+        return {maker: group for group in found for maker in group.makers}
+
+    def applies(self, operation: str, layer: nn.Module) -> bool:
+        """Whether the operation is meant for such a layer at all: none is meant for a norm."""
+        if layer in self._left_alone or makes_units(layer):
+            return True
+        return operation in ("dendrites", "sparsify") and kind_of(layer) in KINDS
+
+    def reason(self, operation: str, layer: nn.Module) -> str | None:
+        """Why `operation` leaves `layer` alone, or None if it may change it."""
+        if not self.applies(operation, layer):
+            return "it has no units of its own, and follows the layer before it"
+        if layer in self._left_alone:
+            return self._left_alone[layer]
+        if operation == "sparsify":
+            return None if is_stock(layer) else "masks need a plain Linear, Conv1d or Conv2d"
+        if operation == "dendrites":
+            if kind_of(layer) not in KINDS or "weight" not in own_tensors(layer):
+                return "dendrites need a Linear, Conv1d or Conv2d"
+            taken = hasattr(layer, "dendrites") and not dendrites_of(layer)
+            return "it has an attribute of its own called dendrites" if taken else None
+        group = self.groups[layer]
+        if group.locked:
+            return group.locked
+        if operation != "prune" and group.norm:
+            return f"{self.names[group.norm]!r} normalises across its units, new ones included"
+        if operation == "recycle":
+            return None
+        if (group, operation) not in self._trials:
+            self._trials[group, operation] = self._try(operation, group)
+        return self._trials[group, operation]
+
+    def select(self, operation: str, layers: Layers) -> list[nn.Module]:
+        """The named layers, which must all be changeable; or, for None, all that are."""
+        if layers is None:
+            self.warn([operation])
+            chosen = [layer for layer in self.names if not self.reason(operation, layer)]
+            if not chosen:
+                reasons = "; ".join(f"{n!r}: {r}" for n, r in self._reasons([operation], True)[:3])
+                verb = _VERBS.get(operation, operation)
+                raise NothingToDoError(f"There is no layer to {verb} ({reasons or 'no weights'}).")
+            return chosen
+        names = list(layers) if isinstance(layers, Iterable) else []
+        names = [layers] if isinstance(layers, str) else names
+        if not names or not all(isinstance(name, str) for name in names):
+            raise GrowrlError("Name layers as `named_modules` does, or pass None for all of them.")
+        return list(dict.fromkeys(self._named(operation, name) for name in names))
+
+    def select_groups(self, operation: str, layers: Layers) -> list[Group]:
+        """The groups of the selected layers."""
+        return list(dict.fromkeys(self.groups[layer] for layer in self.select(operation, layers)))
+
+    def names_of(self, groups: Iterable[Group]) -> list[str]:
+        """The names of the layers that make the groups' units."""
+        return [self.names[maker] for group in groups for maker in group.makers]
+
+    def warn(self, operations: Iterable[str]) -> None:
+        """Name what these operations leave alone, but nothing twice for one network."""
+        news = [
+            pair for pair in self._reasons(operations, False) if pair not in self._wrapping.warned
+        ]
+        if news:
+            lines = "".join(f"\n  {name}: {reason}" for name, reason in news)
+            message = f"Some operations will leave these layers alone:{lines}"
+            warnings.warn(message, LeftAloneWarning, stacklevel=3)
+            self._wrapping.warned.update(news)
+
+    def _reasons(self, operations: Iterable[str], with_outputs: bool) -> list[tuple[str, str]]:
+        pairs = (
+            (name, self.reason(operation, layer))
+            for name, layer in self.layers.items()
+            for operation in operations
+            if self.applies(operation, layer)
+        )
+        expected = None if with_outputs else IS_OUTPUT
+        return list(
+            dict.fromkeys((n, reason) for n, reason in pairs if reason and reason != expected)
+        )
+
+    def _named(self, operation: str, name: str) -> nn.Module:
+        modules = dict(self.net.named_modules(remove_duplicate=False))
+        if name not in modules:
+            raise unknown("layer", name, self.layers)
+        layer = next((m for m in self.names if modules[name] in set(m.modules())), None)
+        if layer is None:
+            kind = type(modules[name]).__name__
+            raise GrowrlError(
+                f"{name!r} is a {kind}, not a layer with units. {suggest(name, self.layers)}"
+            )
+        reason = self.reason(operation, layer)
+        if layer is not modules[name]:
+            reason = f"it is a part of {self.names[layer]!r}"
+        if reason:
+            others = [n for n, other in self.layers.items() if not self.reason(operation, other)]
+            raise GrowrlError(
+                f"Cannot {_VERBS.get(operation, operation)} {name!r}: {reason}. "
+                + (f"Choose from: {', '.join(others)}." if others else "No other layer can either.")
+            )
+        return layer
+
+    def _why_untouchable(self, layer: nn.Module) -> str | None:
+        kind, layout = type(layer).__name__, layout_of(layer)
+        if isinstance(layer, nn.RNNBase | nn.RNNCellBase) or is_sealed(layer):
+            return f"the insides of a {kind} cannot be changed safely"
+        if layout is None:
+            return f"{kind} is not a layer type that growrl knows (see growrl.register_layer)"
+        missing = [
+            key
+            for key in (*layout.input_sizes, *layout.output_sizes, *layout.inputs, *layout.outputs)
+            if is_registered(layer) and not hasattr(layer, key)
+        ]
+        if missing:
+            return f"it was registered with {missing[0]!r}, which it does not have"
+        if has_foreign_forward(layer):
+            return "its forward method has been replaced"
+        if not self._tied.isdisjoint(layer.parameters()):
+            return "its weights are tied: they are also used outside it"
+        if any(is_frozen(self.net, parameter) for parameter in layer.parameters()):
+            return "it is frozen (requires_grad is False)"
+        return None if layer in self._called else "the example input does not reach it"
+
+    def _try(self, operation: str, group: Group) -> str | None:
+        """Make the smallest such change and undo it. Only that shows a size written in by hand."""
+        block = group.width // group.blocks
+        try:
+            with autograd(False), borrowed(self.net):
+                if operation == "widen":
+                    extend(Edit(self.net), self.names, self.paths, {group: group.blocks}, seed=0)
+                elif block > 1:
+                    first_of_each = torch.arange(0, group.width, block)
+                    cut(Edit(self.net), self.names, self.paths, {group: first_of_each})
+        except UnsafeError as error:
+            return str(error)
+        return None
+
+
+def check_layers(net: nn.Module, operation: str, layers: Layers) -> None:
+    """Raise the error that the plan step `operation` would raise for these layer names."""
+    if layers is not None:
+        Survey(net).select("sparsify" if operation == "rewire" else operation, layers)

@@ -1,0 +1,120 @@
+"""Preparing any network for the operations, and describing what they can do to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from growrl.errors import GrowrlError
+from growrl.surgery.calling import call_as, first_line, map_tensors, placement, tensors_in
+from growrl.surgery.layers import dendrites_of, stages_of
+from growrl.surgery.measuring import count_masked, count_parameters, macs_by_layer
+from growrl.surgery.state import ATTRIBUTE, Convention, Wrapping, autograd, is_wrapped, observing
+from growrl.surgery.survey import OPERATIONS, Survey
+
+Net = TypeVar("Net", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """One layer. `parameters` and `macs` include its dendrites; `shape` is its main weight's."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    dendrites: int
+    parameters: int
+    macs: int
+    sparsity: float
+    left_alone: Mapping[str, str]
+    """Each operation that skips this layer, with the reason."""
+
+
+def wrap(net: Net, example_input: Any) -> Net:
+    """Prepare `net` for growing and pruning, in place, and return it.
+
+    Its outputs, parameters, `state_dict` and speed stay as they are. A warning names the layers
+    that cannot be changed safely.
+
+    Args:
+        net: Any module. Its class needs no edits.
+        example_input: A small batch that `net` takes: a tensor, or a tuple or dict of them, which
+            may stand for several arguments.
+    """
+    if not isinstance(net, nn.Module):
+        raise GrowrlError(f"wrap takes an instance of nn.Module, not {net!r}.")
+    if any(nn.parameter.is_lazy(parameter) for parameter in net.parameters()):
+        raise GrowrlError("The network has lazy layers. Run it once, then wrap it.")
+    if hasattr(net, "_orig_mod") or type(net).__module__.startswith("torch.jit"):
+        raise GrowrlError("The network is compiled or scripted. Wrap the plain module instead.")
+    device, dtype = placement(net)
+    with autograd(False):
+        example = map_tensors(lambda t: t.detach().to(device, copy=True), example_input)
+    if not tensors_in(example):
+        raise GrowrlError("example_input holds no tensor. Give a batch that the network takes.")
+    wrapping = Wrapping(example, _convention(net, example), dtype)
+    if is_wrapped(net):
+        old: Wrapping = getattr(net, ATTRIBUTE)
+        old.example, old.convention, old.dtype = example, wrapping.convention, dtype
+    else:
+        setattr(net, ATTRIBUTE, wrapping)
+    # The other operations' limits are normal for a custom layer or a norm, and worth no warning.
+    Survey(net).warn(["prune"])
+    return net
+
+
+def _convention(net: nn.Module, example: Any) -> Convention:
+    """Whether a tuple or dict is several arguments or one, found by trying."""
+    conventions: list[Convention] = ["single"]
+    if isinstance(example, tuple | list):
+        conventions.insert(0, "args")
+    elif isinstance(example, Mapping):
+        conventions.insert(0, "kwargs")
+    errors = []
+    for convention in conventions:
+        try:
+            with observing(net):
+                outputs = call_as(convention, net, map_tensors(lambda t: t.clone(), example))
+        except Exception as error:
+            errors.append(error)
+            continue
+        if not tensors_in(outputs):
+            raise GrowrlError("The network returns no tensor. Wrap the module that gives values.")
+        return convention
+    # A TypeError only says that this way of passing the arguments was the wrong one.
+    cause = next((error for error in errors if not isinstance(error, TypeError)), errors[0])
+    raise GrowrlError(
+        f"The network fails on example_input ({first_line(cause)}). "
+        "Give a batch that it takes, batch axis included."
+    ) from cause
+
+
+def describe(net: nn.Module) -> list[LayerRow]:
+    """A row for each layer of a wrapped network, with what is left alone and why."""
+    survey, macs, rows = Survey(net), macs_by_layer(net), []
+    for name, layer in survey.layers.items():
+        main = max(layer.parameters(), key=lambda p: p.numel(), default=None)
+        shape = () if main is None else tuple(main.shape)
+        stages = stages_of(layer)
+        reasons = {
+            operation: reason
+            for operation in OPERATIONS
+            if survey.applies(operation, layer) and (reason := survey.reason(operation, layer))
+        }
+        sparsity = (
+            0.0 if main is None else sum(map(count_masked, stages)) / main.numel() / len(stages)
+        )
+        rows.append(
+            LayerRow(
+                name,
+                type(layer).__name__,
+                shape,
+                len(dendrites_of(layer)),
+                count_parameters(layer),
+                macs[name],
+                sparsity,
+                reasons,
+            )
+        )
+    return rows
