@@ -1,4 +1,4 @@
-"""The error that bad input raises, and the wording that such errors share."""
+"""The errors that users see as one line, and the wording that they share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class GrowrlError(ValueError):
     """Something that the caller can fix. The message names the cause and the fix."""
+
+
+class StoppedError(RuntimeError):
+    """Work ended early, through no fault in the input. The message says how to go on."""
+
+
+class InterruptedWorkError(StoppedError):
+    """Work was asked to stop, and saved its state first."""
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

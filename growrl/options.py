@@ -15,8 +15,20 @@ _SCALE = {"": 1, "k": 1_000, "m": 1_000_000}
 _LARGEST_COUNT = 2**62
 
 
+class TypedFloat(float):
+    """A float that remembers its spelling: as a count, 5.000 may well mean five thousand."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+
 def parse_count(value: object) -> int:
     """A whole number, from forms such as 1000000, 1e6, "1_000_000", "500k" or "1.5M"."""
+    value = value.text if isinstance(value, TypedFloat) else value
     text = str(value).strip().lower().replace("_", "")
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):
         text = text.replace(",", "")
@@ -80,7 +92,12 @@ class Options(BaseModel):
         cleaned = clean_keys(values)
         for key, value in cleaned.items():
             if key not in cls.model_fields:
-                raise _NamedError(key, f"no such setting. {suggest(key, cls.model_fields)}")
+                raise _NamedError(key, f"no such setting. {_nearest_setting(key, cls)}")
+            if isinstance(value, bool) and cls.model_fields[key].annotation in (
+                float,
+                float | None,
+            ):
+                raise _NamedError(key, f"{str(value).lower()} is not allowed. It must be a number")
             if isinstance(value, str):
                 cleaned[key] = _read_word(key, value, cls.model_fields[key].annotation)
         return cleaned
@@ -90,6 +107,13 @@ class _NamedError(ValueError):
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
+
+
+def _nearest_setting(key: str, options: type[Options]) -> str:
+    for table, field in options.model_fields.items():
+        if key in getattr(field.annotation, "model_fields", ()):
+            return f"Did you mean '{table}.{key}'?"
+    return suggest(key, options.model_fields)
 
 
 def _read_word(key: str, word: str, annotation: Any) -> str | None:

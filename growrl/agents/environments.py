@@ -29,7 +29,8 @@ def make_environment(
         _register_minatar()
     try:
         env = gym.make(
-            env_id,
+            # By id, Gymnasium would call a MinAtar v0 outdated. Its v1 is another action set.
+            gym.spec(env_id) if is_minatar(env_id) else env_id,
             max_episode_steps=episode_limit,
             disable_env_checker=True,
             **({"render_mode": render_mode} if render_mode else {}),

@@ -29,6 +29,11 @@ def td_loss(
     return _LOSSES[rule.loss](values, targets.to(values.dtype))
 
 
+def greedy_action(net: nn.Module, device: torch.device, observation: NDArray[Any]) -> int:
+    with torch.no_grad():
+        return int(net(torch.as_tensor(observation[None], device=device)).argmax())
+
+
 class TorchLearner:
     """See `growrl.agents.learner.Learner`. It works on the torch objects themselves."""
 
@@ -47,8 +52,7 @@ class TorchLearner:
 
     def act(self, observation: NDArray[Any]) -> int:
         self._set_training(False)
-        with torch.no_grad():
-            return int(self.net(torch.as_tensor(observation[None], device=self.device)).argmax())
+        return greedy_action(self.net, self.device, observation)
 
     def update(self) -> float:
         rule = self.rule

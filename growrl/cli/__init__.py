@@ -1,0 +1,69 @@
+"""The `growrl` command.
+
+Each command is a module with `configure(parser)` and `run(arguments)`. It imports torch only inside
+`run`, so that help and most mistakes come back at once.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from growrl import __version__
+from growrl.cli.parsing import Parser
+from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, unknown
+
+COMMANDS = {
+    "train": "train an agent, growing and pruning it as a strategy says",
+    "evaluate": "score a policy on test episodes",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Returns 0 when done, 1 stopped early, 2 on bad input, 130 interrupted."""
+    # The matrices are small, and idle BLAS threads would spin on cores that other runs need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except GrowrlError as error:
+        _say(f"error: {error}")
+        return 2
+    except (InterruptedWorkError, KeyboardInterrupt) as stop:
+        _say(str(stop) or "interrupted")
+        return 130
+    except StoppedError as error:
+        _say(f"stopped: {error}")
+        return 1
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _say(f"error: {where}{error.strerror or error}. Check the path and the free space.")
+        return 2
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0].startswith("-"):
+        listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+        parser = Parser(
+            prog="growrl",
+            usage="growrl COMMAND [options]",
+            description="Grow and compress reinforcement-learning networks.",
+            epilog=f"commands:\n{listing}\n\nTry: growrl train --env breakout --frames 200k",
+        )
+        parser.add_argument("--version", action="version", version=f"growrl {__version__}")
+        parser.read(words or ["--help"])
+        return
+    name, *rest = words
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    command = import_module(f"growrl.cli.{name}")
+    parser = Parser(prog=f"growrl {name}", description=command.__doc__)
+    command.configure(parser)
+    command.run(parser.read(rest))
+
+
+def _say(message: str) -> None:
+    print(f"growrl: {message}", file=sys.stderr)

@@ -1,0 +1,131 @@
+"""Flags, derived from the settings classes.
+
+A flag's value stays text until its class checks it, so flags and files accept the same forms and
+give the same messages. A flag that is not given leaves no trace, so it overrides no file.
+"""
+
+import argparse
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from growrl.errors import GrowrlError, suggest, unknown
+from growrl.options import Options, clean_key
+
+_SETTING = "setting:"  # marks the entries of a namespace that are settings
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports mistakes as `GrowrlError`, and takes `--batch_size` for `--batch-size`."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its start.
+        super().__init__(
+            allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+        )
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        words = [_clean_flag(word) for word in words]
+        flags = [flag for flag in self._option_string_actions if flag.startswith("--")]
+        for word in words[: words.index("--") if "--" in words else None]:
+            flag = word.partition("=")[0]
+            if flag.startswith("--") and flag not in flags:
+                nested = [known for known in flags if known.endswith(f".{flag[2:]}")]
+                if nested:
+                    raise GrowrlError(f"Unknown flag {flag!r}. Did you mean {nested[0]!r}?")
+                hint = suggest(flag, flags)
+                self.error(f"Unknown flag {flag!r}. {hint if hint.endswith('?') else ''}")
+        return self.parse_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        if match := re.match(
+            r"argument (\S+): invalid choice: '(.*)' \(choose from (.*)\)", message
+        ):
+            raise unknown(f"value for {match[1]}", match[2], re.findall(r"[\w-]+", match[3]))
+        message = message.strip()
+        message += "" if message.endswith((".", "?")) else "."
+        raise GrowrlError(f"{message[0].upper()}{message[1:]} See: {self.prog} --help")
+
+
+def add_settings(
+    parser: Parser,
+    options: type[Options],
+    *,
+    title: str = "settings",
+    aliases: Mapping[str, Sequence[str]] | None = None,
+    prefix: str = "",
+) -> None:
+    """Give `parser` a flag for each setting of `options`. A table's are named `--table.key`."""
+    group = parser.add_argument_group(title)
+    for name, field in options.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, Options):
+            add_settings(parser, kind, title=name, prefix=f"{prefix}{name}.")
+            continue
+        flags = [f"--{prefix}{name}".replace("_", "-"), *(aliases or {}).get(name, ())]
+        how: dict[str, Any] = (
+            {"action": argparse.BooleanOptionalAction}
+            if kind is bool
+            else {"metavar": _placeholder(name, kind)}
+        )
+        destination = f"{_SETTING}{prefix}{name}"
+        group.add_argument(
+            *flags, dest=destination, default=argparse.SUPPRESS, help=_help(field), **how
+        )
+
+
+def add_switch(parser: Parser, *flags: str, setting: str, value: object, help: str) -> None:
+    """Give `parser` a flag that stands for one value of `setting`."""
+    parser.add_argument(
+        *flags,
+        dest=f"{_SETTING}{setting}",
+        action="store_const",
+        const=value,
+        default=argparse.SUPPRESS,
+        help=help,
+    )
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings that flags gave, nested as in a settings file."""
+    given: dict[str, Any] = {}
+    for key, value in vars(arguments).items():
+        if key.startswith(_SETTING):
+            table, _, name = key.removeprefix(_SETTING).rpartition(".")
+            (given.setdefault(table, {}) if table else given)[name] = value
+    return given
+
+
+def user_path(text: str) -> Path:
+    """A path argument. Shells leave the `~` in `--out=~/runs` and in quotes as it is."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _clean_flag(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    if not re.fullmatch(r"--[\w.-]+", flag):
+        return word
+    return clean_key(flag).replace("_", "-") + equals + value
+
+
+def _placeholder(name: str, kind: Any) -> str:
+    members = (kind, *get_args(kind))
+    choices = [c for member in members if get_origin(member) is Literal for c in get_args(member)]
+    if choices:
+        return "{" + ",".join(choices) + "}"
+    numbers = {getattr(member, "__origin__", member) for member in members}
+    return "N" if int in numbers else "X" if float in numbers else name.upper()
+
+
+def _help(field: FieldInfo) -> str:
+    text = (field.description or "").replace("%", "%%").replace("`", "")
+    default = field.default
+    if "(default" in text or not isinstance(default, str | int | float):
+        return text
+    shown = {True: "on", False: "off"}[default] if isinstance(default, bool) else default
+    return f"{text} [{shown}]"

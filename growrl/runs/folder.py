@@ -1,0 +1,126 @@
+"""Where a run keeps its files, and the lock that gives them one writer."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from growrl.errors import GrowrlError
+from growrl.files import write_atomically
+from growrl.runs.settings import Settings
+from growrl.runs.toml_files import blame, dump_settings, read_settings
+
+
+class RunFolder:
+    """The paths of one run. No file in it names the folder, so it can be moved."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.summary = path / "summary.json"  # exists only while the run is finished
+        self.episodes = path / "episodes.csv"
+        self.validations = path / "validations.csv"
+        self.events = path / "events.jsonl"
+        self.tensorboard = path / "tensorboard" / "events.out.tfevents.growrl"
+        self.curves = path / "curves.png"
+        self.policy = path / "policy.safetensors"
+        self.checkpoint = path / "checkpoint"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Checkpoint files by frame, oldest first."""
+        found = {}
+        for path in self.checkpoint.glob("frame-*.safetensors"):
+            if match := re.fullmatch(r"frame-(\d+)", path.stem):
+                found[int(match[1])] = path
+        return dict(sorted(found.items()))
+
+    def checkpoint_at(self, frame: int) -> Path:
+        return self.checkpoint / f"frame-{frame:09d}.safetensors"
+
+    def contents(self) -> list[Path]:
+        """What exists here under a name that a run writes."""
+        files = [self.config, self.summary, self.episodes, self.validations, self.events]
+        files += [self.curves, self.policy, self.tensorboard]
+        return [path for path in files if path.exists()] + list(self.checkpoints().values())
+
+    def holds_results(self) -> bool:
+        """Whether a new run would replace anything but the stubs of one that never got going."""
+        logs = {self.episodes: 1, self.validations: 1, self.events: 1}  # the lines of a stub
+        return any(
+            path.read_bytes().count(b"\n") > logs[path]
+            if path in logs
+            else path != self.tensorboard
+            for path in self.contents()
+        )
+
+    def clear(self) -> None:
+        """Delete the run, and leave the user's other files."""
+        for path in self.contents():
+            path.unlink()
+
+    def require_run(self) -> None:
+        if not self.checkpoints():
+            raise GrowrlError(
+                f"{self.path} holds no run: it has no checkpoint. Give the folder that "
+                "`growrl train` wrote, or start a run there with --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder and be its only writer. The system frees a dead process's lock."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise GrowrlError(
+                f"Another process is training in {self.path}. Wait for it, or use another folder."
+            ) from None
+        except OSError as error:
+            raise GrowrlError(
+                f"Cannot write in {self.path}: {error.strerror}. Use another folder."
+            ) from None
+        try:
+            for folder in (self.path, self.checkpoint):
+                for leftover in folder.glob(".*.partial"):
+                    leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def read_settings(self) -> Settings:
+        values = read_settings(self.config)
+        with blame(self.config):
+            return Settings(**values)
+
+    def write_settings(self, settings: Settings, branched_at: int | None) -> None:
+        comment = "Every setting of this run. `growrl train --config` on this file repeats it."
+        if branched_at is not None:
+            comment = f"Every setting of this run, from frame {branched_at} of its parent on."
+        text = dump_settings(settings.model_dump(mode="json"), comment)
+        write_atomically(self.config, text.encode())
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """The summary of a finished run; None if it has not finished or the file is damaged."""
+        try:
+            summary = json.loads(self.summary.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        return summary if isinstance(summary, dict) else None
+
+
+def policy_path(path: Path) -> Path:
+    """`path` if it is a file, or the policy of the run folder that it names."""
+    if not path.is_dir():
+        return path
+    folder = RunFolder(path)
+    if not folder.policy.exists():
+        folder.require_run()
+        raise GrowrlError(
+            f"The run in {path} has no policy yet. Finish it with: growrl train --resume '{path}'"
+        )
+    return folder.policy

@@ -1,0 +1,126 @@
+"""Recipes, strategies, and how they combine with what the user gave into complete settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from growrl.agents.names import environment_id, is_minatar
+from growrl.errors import GrowrlError
+from growrl.options import clean_keys
+from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings, Strategy
+
+RECIPES: dict[Recipe, dict[str, Any]] = {
+    "reference": {},
+    "fast": {
+        "frames": 3_000_000,
+        "optimizer": "adam",
+        "optimizer_eps": 1e-5,
+        "decay_to": 0.05,
+        "n_step": 3,
+        "update_every": 4,
+        "target_every": 250,
+        "epsilon_end": 0.01,
+    },
+    "mlp": {
+        "network": "mlp:100",
+        "frames": 300_000,
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "optimizer_eps": 1e-8,
+        "batch_size": 256,
+        "gamma": 0.995,
+        "loss": "mse",
+        "replay_capacity": 8_000,
+        "learning_starts": 1_000,
+        "target_every": 100,
+        "epsilon_start": 0.1,
+    },
+}
+
+PLANS: dict[Strategy, list[Any]] = {
+    "static": [],
+    "grow": [{"step": "dendrites", "repeats": 3}],
+    "prune": [{"step": "prune", "repeats": 2}],
+    "grow-prune": ["dendrites", {"step": "prune", "repeats": 2}],
+}
+
+# A full-length run has this many validations, and these phase lengths. Shorter ones scale down.
+_FULL_VALIDATIONS = 200
+_FULL_PHASES = {"patience": 25, "warmup": 5}
+_FEWEST_VALIDATIONS = 30
+_VALIDATION_SHARE = 0.3  # a validation frame has no update, so this is under a fifth of the time
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from `layers`, the later ones winning. Schedules merge key by key."""
+    merged: dict[str, Any] = {}
+    for layer in map(clean_keys, layers):
+        if "schedule" in layer:
+            if not isinstance(layer["schedule"], Mapping):
+                raise GrowrlError("schedule: it must be a table. Put its keys under [schedule].")
+            layer["schedule"] = {**merged.get("schedule", {}), **clean_keys(layer["schedule"])}
+        merged |= layer
+    return merged
+
+
+def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
+    """Complete settings: defaults, then recipe and strategy, then each of `layers` in turn.
+
+    What depends on the budget is scaled to the frames after `start`, unless a layer sets it.
+    """
+    given = merge(*layers)
+    if "env" not in given:
+        raise GrowrlError("No environment is given. Name one, as in --env breakout.")
+    named = Settings(**{key: given[key] for key in ("env", "recipe", "strategy") if key in given})
+    recipe = named.recipe if "recipe" in given else _default_recipe(named.env)
+    base = merge(RECIPES[recipe], {"recipe": recipe}, _strategy(named.strategy, recipe))
+    if "replay" in given and not _read(given, "replay"):
+        base |= WITHOUT_REPLAY
+    # Each stage reads checked values of the one before, and what the user gave wins in all.
+    for derive in (_scaled_to_frames, _scaled_to_validations):
+        base = merge(base, derive(Settings(**merge(base, given)), start))
+    return Settings(**merge(base, given))
+
+
+def _read(given: Mapping[str, Any], key: str) -> Any:
+    """The checked value of one setting, free of the rules that tie it to the others."""
+    return getattr(Settings(env="breakout", **WITHOUT_REPLAY, **{key: given[key]}), key)
+
+
+def _default_recipe(env: str) -> Recipe:
+    return "fast" if is_minatar(environment_id(env)) else "mlp"
+
+
+def _strategy(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
+    settings: dict[str, Any] = {"schedule": {"plan": PLANS[strategy]}}
+    if recipe == "reference" and strategy in ("grow", "grow-prune"):
+        settings["schedule"]["cap_phases"] = True
+        settings["scheduler"] = "plateau"
+    return settings
+
+
+def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:
+    frames, defaults = settings.frames, Settings(env=settings.env)
+    learning_starts = min(settings.learning_starts, frames // 2)
+    span = frames - max(start, learning_starts)
+    interval = min(defaults.validate_every, span // _FEWEST_VALIDATIONS)
+    return {
+        "learning_starts": learning_starts,
+        "decay_start": min(frames // 2, settings.decay_end or frames),
+        "decay_end": max(frames, settings.decay_start),
+        "validate_every": max(interval, frames // _FULL_VALIDATIONS, 1),
+        "score_every": max(
+            1, min(defaults.score_every, defaults.score_every * frames // defaults.frames)
+        ),
+    }
+
+
+def _scaled_to_validations(settings: Settings, start: int) -> dict[str, Any]:
+    every = settings.validate_every
+    validations = settings.frames // every - max(start, settings.learning_starts) // every
+    share = min(1.0, validations / _FULL_VALIDATIONS)
+    schedule: dict[str, Any] = {key: max(1, round(n * share)) for key, n in _FULL_PHASES.items()}
+    schedule["every"] = max(1, validations // 8)
+    # How many training scores a run will have is not known beforehand.
+    if settings.score == "validation" and validations > 0:
+        schedule["budget"] = validations
+    return {"validation_frames": max(1, round(every * _VALIDATION_SHARE)), "schedule": schedule}

@@ -1,0 +1,90 @@
+"""What a finished run leaves: the policy, its test, the plot and the summary."""
+
+import json
+import platform
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import nn
+
+from growrl import __version__, surgery
+from growrl.agents.environments import dimensions
+from growrl.agents.evaluation import Act
+from growrl.agents.torch_learner import greedy_action
+from growrl.files import write_atomically
+from growrl.format.policy import read_policy
+from growrl.policies import export
+from growrl.runs.assembly import Parts
+from growrl.runs.folder import RunFolder
+from growrl.runs.history import training_return
+from growrl.runs.plot import plot_curves
+from growrl.runs.scoring import Protocol, score_actions
+from growrl.runs.settings import Settings
+from growrl.runs.tally import Tally
+from growrl.runs.toml_files import FORMAT
+from growrl.runtime import load_policy
+
+_LIBRARIES = ("torch", "numpy", "numba", "gymnasium", "minatar", "torch-pruning", "safetensors")
+
+
+def write_results(
+    settings: Settings, parts: Parts, tally: Tally, folder: RunFolder
+) -> dict[str, Any]:
+    """Export the best-validated network, test the file, and plot. Returns the summary."""
+    with parts.agent.paused():
+        best = parts.tracker.best_network().cpu()
+    frames, size = parts.agent.frame, surgery.size(best)
+    info = {"actions": dimensions(parts.validation_env)[2], "frames": frames, "seed": settings.seed}
+    protocol = Protocol(
+        env=settings.env,
+        seed=settings.seed,
+        episodes=settings.test_episodes,
+        episode_limit=settings.episode_limit,
+    )
+    score = score_actions(_as_exported(best, folder), parts.validation_env, protocol)
+    export(best, folder.policy, info=info | score.as_info())
+    seconds = tally.training_seconds
+    summary = {
+        "format": FORMAT,
+        **settings.model_dump(include={"env", "recipe", "network", "strategy", "seed"}),
+        "frames": frames,
+        "branched_at": tally.branched_at,
+        "episodes": parts.agent.episodes,
+        "validation_frames": tally.validation_frames,
+        "start_parameters": tally.start_parameters,
+        "parameters": size.parameters,
+        "macs": size.macs,
+        "policy_bytes": folder.policy.stat().st_size,
+        "plan_complete": parts.tracker.complete,
+        "test_episodes": len(score.result.returns),
+        "test_return_mean": score.result.mean,
+        "test_return_sem": score.result.sem,
+        "train_return_mean": training_return(folder, frames),
+        "frames_per_second": tally.timed_frames / seconds if seconds else None,
+        "seconds": {
+            "training": seconds,
+            "validation": tally.validation_seconds,
+            "checkpoints": tally.checkpoint_seconds,
+        },
+        "backend": parts.backend,
+        "device": settings.device,
+        "versions": {"growrl": __version__, "python": platform.python_version()}
+        | {name: version(name) for name in _LIBRARIES},
+    }
+    plot_curves(folder, summary)
+    write_atomically(folder.summary, (json.dumps(summary, indent=2) + "\n").encode())
+    return summary
+
+
+def _as_exported(net: nn.Module, folder: RunFolder) -> Act:
+    """The actions of `net`'s policy file, so that the test holds for what the user takes away."""
+    untested = folder.path / ".policy.partial"
+    try:
+        export(net, untested)
+        if read_policy(untested).graph is not None:
+            return load_policy(untested).act
+    finally:
+        untested.unlink(missing_ok=True)
+    return partial(greedy_action, net.eval(), torch.device("cpu"))

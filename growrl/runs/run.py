@@ -1,0 +1,230 @@
+"""One run's loop: train, log, validate, tell the tracker, checkpoint."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from growrl import surgery
+from growrl.agents.agent import DivergedError
+from growrl.agents.episodes import Episode
+from growrl.agents.evaluation import evaluate
+from growrl.agents.seeds import EpisodeSeeds
+from growrl.errors import InterruptedWorkError
+from growrl.runs.assembly import Parts
+from growrl.runs.checkpoints import save_checkpoint
+from growrl.runs.folder import RunFolder
+from growrl.runs.logs import Logs
+from growrl.runs.observer import Observer, Progress
+from growrl.runs.settings import Settings
+from growrl.runs.tally import Tally
+
+_STRIDE = 100  # frames between looks at the clock and the observer
+_CHART_EVERY = 1_000
+
+
+class Run:
+    """Drives `parts` from where they are to the end of the budget."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        parts: Parts,
+        tally: Tally,
+        folder: RunFolder,
+        logs: Logs,
+        observer: Observer,
+    ) -> None:
+        self.settings, self.parts, self.tally = settings, parts, tally
+        self._folder, self._logs, self._observer = folder, logs, observer
+        self._validation_seeds = EpisodeSeeds(settings.seed, "validation")
+        self._size = surgery.size(parts.net)
+        self._saved_at = time.monotonic()
+        self._warm = False
+        self._speed: float | None = None
+
+    def train(self) -> None:
+        settings, agent = self.settings, self.parts.agent
+        while not self._finished():
+            before = agent.frame
+            score_due = self._advance()
+            if _passed(before, agent.frame, _CHART_EVERY):
+                self._chart()
+            if score_due:
+                self._score()
+            self._observer.progressed(self._progress())
+            if self._observer.should_stop():
+                self.checkpoint()
+                raise InterruptedWorkError(f"Stopped at frame {agent.frame:,}")
+            if (
+                self._finished()
+                or _passed(before, agent.frame, settings.checkpoint_every)
+                or time.monotonic() - self._saved_at > settings.checkpoint_seconds
+            ):
+                self.checkpoint()
+
+    def record(self, event: Mapping[str, Any]) -> None:
+        """Log `event`, with the frame and the phase and size that hold after it."""
+        now = {"phase": self.parts.tracker.phase, "parameters": self._size.parameters}
+        line = {"frame": self.parts.agent.frame, **event, **now}
+        self._logs.event(line)
+        self._observer.decided(line)
+
+    def checkpoint(self) -> None:
+        parts, began = self.parts, time.monotonic()
+        self.tally.frame = parts.agent.frame
+        with parts.agent.paused():
+            self._require_finite_weights()
+            state = {
+                "settings": self.settings.model_dump(mode="json"),
+                "tracker": parts.tracker.state_dict(),
+                "agent": parts.agent.state_dict(),
+                "tally": dataclasses.asdict(self.tally),
+                "generators": _generators(self.settings),
+                "logs": self._logs.positions(),
+            }
+            save_checkpoint(self._folder, parts.agent.frame, state, self.settings.keep_checkpoints)
+        self._saved_at = time.monotonic()
+        self.tally.checkpoint_seconds += self._saved_at - began
+
+    def _finished(self) -> bool:
+        settings = self.settings
+        done = (
+            settings.stop_when_complete and settings.schedule.plan and self.parts.tracker.complete
+        )
+        return bool(done) or self.parts.agent.frame >= settings.frames
+
+    def _advance(self) -> bool:
+        """Train up to the next frame at which anything is due. Returns whether a score is."""
+        settings, agent, tally = self.settings, self.parts.agent, self.tally
+        frame, episodes, updates = agent.frame, agent.episodes, agent.updates
+        periods = (_STRIDE, settings.validate_every, settings.checkpoint_every)
+        until = min(settings.frames, *(_next(frame, period) for period in periods))
+        by_episodes = settings.score == "training"
+        began = time.perf_counter()
+        ended = agent.advance(until, _next(episodes, settings.score_every) if by_episodes else None)
+        seconds = time.perf_counter() - began
+        if self._warm:  # the stretch with a process's first update also loads or compiles kernels
+            tally.timed_frames += agent.frame - frame
+            tally.training_seconds += seconds
+            self._speed = (agent.frame - frame) / seconds
+        self._warm |= agent.updates > updates
+        for number, episode in enumerate(ended, episodes + 1):
+            self._count(number, episode)
+        if agent.frame <= settings.learning_starts:
+            return False
+        if by_episodes:
+            return _passed(episodes, agent.episodes, settings.score_every)
+        return _passed(frame, agent.frame, settings.validate_every)
+
+    def _count(self, number: int, episode: Episode) -> None:
+        self._logs.episode(number, episode)
+        tally = self.tally
+        tally.uncharted_returns.append(episode.score)
+        earlier = episode.score if tally.smoothed_return is None else tally.smoothed_return
+        tally.smoothed_return = earlier + self.settings.score_smoothing * (episode.score - earlier)
+
+    def _chart(self) -> None:
+        figures = self.parts.agent.take_statistics()
+        if returns := self.tally.uncharted_returns:
+            figures["charts/episodic_return"] = statistics.fmean(returns)
+            returns.clear()
+        if self._speed:
+            figures["charts/SPS"] = self._speed
+        self._logs.scalars(self.parts.agent.frame, figures)
+
+    def _score(self) -> None:
+        """Give the tracker a score, and log the score and what the tracker made of it."""
+        parts, began = self.parts, time.perf_counter()
+        score, row = self._validate()
+        self.tally.validation_seconds += time.perf_counter() - began
+        with parts.agent.paused():
+            self._require_finite_weights()
+            self._log_validation(row, surgery.dormant_share(parts.net, parts.sample_inputs()))
+            event = parts.tracker.add_validation_score(score)
+            if event.restructured:
+                self._size = surgery.size(parts.net)
+        for decision in event.decisions:
+            self.record(decision.to_json())
+        self._logs.flush()
+
+    def _validate(self) -> tuple[float | list[float], dict[str, Any]]:
+        """The score, and its cells of validations.csv."""
+        settings, tally = self.settings, self.tally
+        if settings.score == "training":
+            assert tally.smoothed_return is not None  # a score is due only as an episode ends
+            cells = {"return_sem": None, "episodes": 0, "validation_frames": 0}
+            return tally.smoothed_return, {"return_mean": tally.smoothed_return, **cells}
+        result = evaluate(
+            self.parts.agent.act,
+            self.parts.validation_env,
+            self._validation_seeds,
+            settings.validation_episodes,
+            first=tally.validation_episodes,  # fresh episodes each time, so that noise averages out
+            frame_allowance=settings.validation_frames,
+        )
+        tally.validation_episodes += len(result.returns)
+        tally.validation_frames += result.frames
+        tally.validation_return = result.mean
+        cells = {"episodes": len(result.returns), "validation_frames": result.frames}
+        return list(result.returns), {"return_mean": result.mean, "return_sem": result.sem, **cells}
+
+    def _log_validation(self, cells: Mapping[str, Any], dormant: Mapping[str, float]) -> None:
+        frame, phase, size = self.parts.agent.frame, self.parts.tracker.phase, self._size
+        row = {"frame": frame, **cells, "phase": phase, "parameters": size.parameters}
+        row["macs"] = size.macs
+        row["dormant"] = " ".join(f"{layer}={share:.3f}" for layer, share in dormant.items())
+        self._logs.validation(row)
+        self._observer.validated(row)
+        figures = {f"dormant/{layer}": share for layer, share in dormant.items()}
+        figures["eval/episodic_return"] = cells["return_mean"]
+        figures |= {"size/parameters": size.parameters, "size/macs": size.macs}
+        self._logs.scalars(frame, figures | {"phase/growth": phase == "growth"})
+
+    def _progress(self) -> Progress:
+        return Progress(
+            self.parts.agent.frame,
+            self.settings.frames,
+            self.parts.tracker.phase,
+            self._size.parameters,
+            self.tally.smoothed_return,
+            self.tally.validation_return,
+        )
+
+    def _require_finite_weights(self) -> None:
+        if not all(weight.isfinite().all() for weight in self.parts.net.parameters()):
+            raise DivergedError(
+                f"A weight became NaN or infinite by frame {self.parts.agent.frame:,}"
+            )
+
+
+def restore(
+    parts: Parts, state: Mapping[str, Any], settings: Settings, *, new_plan: bool = False
+) -> Tally:
+    """Put `parts` and torch's generators where `Run.checkpoint` saw them."""
+    with parts.agent.paused():
+        parts.tracker.load_state_dict(state["tracker"], new_plan=new_plan)
+        parts.agent.load_state_dict(state["agent"])
+    torch.set_rng_state(state["generators"]["cpu"])
+    if "cuda" in state["generators"] and settings.device != "cpu":
+        torch.cuda.set_rng_state(state["generators"]["cuda"], settings.device)
+    return Tally(**state["tally"])
+
+
+def _generators(settings: Settings) -> dict[str, torch.Tensor]:
+    """Torch's own generators, which dropout and the like in a user's network draw from."""
+    states = {"cpu": torch.get_rng_state()}
+    if settings.device != "cpu":
+        states["cuda"] = torch.cuda.get_rng_state(settings.device)
+    return states
+
+
+def _next(count: int, period: int) -> int:
+    return (count // period + 1) * period
+
+
+def _passed(before: int, after: int, period: int) -> bool:
+    return after // period > before // period

@@ -1,0 +1,121 @@
+"""Scoring a policy file on test episodes. A run's summary and `growrl evaluate` both use this."""
+
+import random
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from pydantic import Field
+
+from growrl.agents.environments import Environment, dimensions, make_environment
+from growrl.agents.evaluation import Act, Evaluation, evaluate
+from growrl.agents.names import environment_id, short_name
+from growrl.agents.seeds import EpisodeSeeds, part_seed
+from growrl.errors import GrowrlError
+from growrl.options import Count, Options
+from growrl.runs.toml_files import blame
+from growrl.runtime import Policy, load_policy
+
+
+class Protocol(Options):
+    """The test episodes that a policy plays."""
+
+    env: str
+    """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
+    episodes: Count = Field(100, ge=1)
+    """Test episodes (default: as many as the policy's own test had, else 100)."""
+    seed: Count = Field(0, ge=0, lt=2**32)
+    """Play the test episodes of the run with this seed (default: the policy's own)."""
+    epsilon: float = Field(0.0, ge=0, le=1)
+    """The share of random actions."""
+    episode_limit: Count | None = Field(None, ge=1)
+    """Frames after which an episode is cut (default: as in the policy's own test)."""
+
+
+@dataclass(frozen=True)
+class Score:
+    protocol: Protocol
+    result: Evaluation
+
+    def as_info(self) -> dict[str, Any]:
+        """The entries of a policy's `info` from which `protocol_for` rebuilds this test."""
+        protocol = self.protocol
+        test = {"seed": protocol.seed, "episodes": protocol.episodes}
+        test_result = {"return_mean": self.result.mean, "return_sem": self.result.sem}
+        return {
+            "env": environment_id(protocol.env),
+            "episode_limit": protocol.episode_limit,
+            "test": test | test_result,
+        }
+
+
+def protocol_for(policy: Policy, path: Path, given: Mapping[str, Any]) -> Protocol:
+    """The test that the policy in `path` records, with `given` settings in place of its own."""
+    info = policy.info
+    test = info["test"] if isinstance(info.get("test"), Mapping) else {}
+    stored = {key: info[key] for key in ("env", "episode_limit") if key in info}
+    stored |= {key: test[key] for key in ("seed", "episodes") if key in test}
+    if "env" not in stored | dict(given):
+        raise GrowrlError(f"{path} names no environment. Give one, as in --env breakout.")
+    with blame(path):
+        own = Protocol(**{"env": given.get("env"), **stored})
+    # Gymnasium imports the module in an id such as "module:Name-v0", and a file may not ask that.
+    if ":" in own.env and "env" not in given:
+        raise GrowrlError(
+            f"{path} names an environment that would import a module. "
+            f"If you trust it, pass --env {own.env!r}."
+        )
+    protocol = own.replace(**given)
+    if _game(protocol.env) != _game(own.env):
+        raise GrowrlError(
+            f"{path} is a policy for {short_name(own.env)}, not for {protocol.env}. "
+            "Leave out --env, or give another file."
+        )
+    return protocol
+
+
+def open_environment(
+    policy: Policy, path: Path, protocol: Protocol, render_mode: str | None = None
+) -> Environment:
+    """The protocol's environment, checked to fit the policy in `path`."""
+    env = make_environment(protocol.env, protocol.episode_limit, render_mode)
+    shape, _, actions = dimensions(env)
+    problem = None
+    if tuple(policy.observation_shape) != shape:
+        problem = f"takes observations of {tuple(policy.observation_shape)}, not {shape}"
+    elif (outputs := policy.q_values(env.reset(seed=0)[0][None]).shape[-1]) != actions:
+        problem = f"has {outputs} actions, not {actions}"
+    if problem:
+        env.close()
+        raise GrowrlError(
+            f"{path} does not fit {protocol.env}: it {problem}. Give the --env that it learned."
+        )
+    return env
+
+
+def score_policy(path: Path, **given: Any) -> Score:
+    """Play the policy in `path` on its test episodes. `given` overrides `Protocol` settings."""
+    policy = load_policy(path)
+    protocol = protocol_for(policy, path, given)
+    with closing(open_environment(policy, path, protocol)) as env:
+        return score_actions(policy.act, env, protocol)
+
+
+def score_actions(act: Act, env: Environment, protocol: Protocol) -> Score:
+    """Play `act` on the protocol's test episodes, in `env`."""
+    actions = dimensions(env)[2]
+    dice = random.Random(part_seed(protocol.seed, "test exploration"))
+
+    def explore(observation: NDArray[Any]) -> int:
+        return dice.randrange(actions) if dice.random() < protocol.epsilon else act(observation)
+
+    seeds = EpisodeSeeds(protocol.seed, "test")
+    return Score(protocol, evaluate(explore, env, seeds, protocol.episodes))
+
+
+def _game(env: str) -> str:
+    """The environment without its module or version: a policy may play any version that fits."""
+    return environment_id(env).rpartition(":")[2].rsplit("-v", 1)[0]

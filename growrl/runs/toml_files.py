@@ -1,0 +1,112 @@
+"""Reading TOML files however they were saved, and writing settings as TOML."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from growrl.errors import GrowrlError
+from growrl.options import TypedFloat, clean_keys
+
+FORMAT = 1  # of run folders, and so of the config.toml in them
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_LARGEST_FILE = 10_000_000
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The table in `path`, with clean top-level keys."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise GrowrlError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    text = re.sub(r"\r\n?", "\n", _decode(data))
+    if len(data) > _LARGEST_FILE or "\0" in text:
+        raise GrowrlError(f"{path} is not a TOML text file of under 10 MB. Check the path.")
+    with blame(path):
+        try:
+            return clean_keys(tomllib.loads(text, parse_float=TypedFloat))
+        except tomllib.TOMLDecodeError as error:
+            raise GrowrlError(_explain_syntax(str(error), text)) from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings in a user's file or a run's config.toml, not yet checked."""
+    values = read_toml(path)
+    version = values.pop("format", FORMAT)
+    if version != FORMAT:
+        raise GrowrlError(
+            f"{path} has format {version!r}, and this growrl reads format {FORMAT}. Upgrade growrl."
+        )
+    return values
+
+
+def dump_settings(values: Mapping[str, Any], comment: str) -> str:
+    """TOML that `read_settings` reads back as `values`, headed by `comment`."""
+    head = "".join(f"# {line}\n" for line in comment.splitlines())
+    return head + tomli_w.dumps(_without_null({"format": FORMAT, **values}))
+
+
+@contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Put the file's name before the message of any `GrowrlError` in the block."""
+    try:
+        yield
+    except GrowrlError as error:
+        raise GrowrlError(f"{path}: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
+
+
+def _explain_syntax(message: str, text: str) -> str:
+    lines = text.rstrip("\n").split("\n")
+    place = re.search(r"at line (\d+)", message)
+    number = min(int(place[1]), len(lines)) if place else len(lines)
+    line = lines[number - 1].strip()
+    key, _, value = (part.strip() for part in line.partition("#")[0].partition("="))
+    if "overwrite" in message or "twice" in message:
+        fix = "Give each key and table once."
+    elif re.search("[\u2018\u2019\u201c\u201d]", line):
+        fix = 'Use straight quotes (").'
+    elif not line.isascii() and re.search(r"[^\S \t]", line):
+        fix = "Replace its non-breaking space with a plain one."
+    elif re.fullmatch(r"[-\d.]+,[\d,.]+", value):
+        fix = "Write numbers with a decimal point and no comma, as in 0.5 or 5000."
+    elif re.fullmatch(r"-?\.\d+", value):
+        fix = f"Write {key} = {value.replace('.', '0.')}"
+    elif value.lower() in ("true", "false"):
+        fix = f"Write {key} = {value.lower()}"
+    elif "\\" in value:
+        fix = "Put a path with backslashes in single quotes."
+    elif value and value[0] not in "\"'[{":
+        fix = f'Put text in quotes: {key} = "{value}"'
+    else:
+        fix = f"Write each setting as key = value ({message.partition(' (at ')[0].lower()})."
+    return f"line {number} is not TOML: {line[:80]!r}. {fix}"
+
+
+def _without_null(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_null(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_null(item) for item in value]
+    return "none" if value is None else value

@@ -1,0 +1,18 @@
+import pytest
+
+from growrl.runs import launch
+from tests.runs.helpers import tiny
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """`finished(backend)`: the folder of the tiny run, never stopped. Do not change it."""
+    folders = {}
+
+    def folder(backend="fused"):
+        if backend not in folders:
+            folders[backend] = tmp_path_factory.mktemp(backend)
+            launch.start(tiny(backend=backend), folders[backend])
+        return folders[backend]
+
+    return folder

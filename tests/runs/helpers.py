@@ -1,0 +1,79 @@
+"""Tiny runs, and ways to compare what two of them left behind."""
+
+import json
+
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from growrl.runs.folder import RunFolder
+from growrl.runs.history import read_events
+from growrl.runs.observer import Observer
+from growrl.runs.recipes import resolve
+
+# Growth is rolled back (no gain could be enough), and then the target forces a cut.
+TINY = {
+    "env": "breakout",
+    "network": "conv:4x8",
+    "strategy": "grow-prune",
+    "frames": 1600,
+    "learning_starts": 100,
+    "epsilon_frames": 500,
+    "update_every": 8,
+    "target_every": 15,
+    "replay_capacity": 700,
+    "validate_every": 100,
+    "validation_episodes": 3,
+    "test_episodes": 5,
+    "scheduler": "plateau",
+    "scheduler_patience": 0,
+    "schedule": {
+        "plan": [{"step": "dendrites", "min_gain": 1000}, "prune"],
+        "trigger": "fixed",
+        "every": 2,
+        "tries": 1,
+        "target_parameters": 1000,
+    },
+}
+WALL_CLOCK = ("frames_per_second", "seconds")
+
+
+def tiny(**changes):
+    return resolve(TINY, changes)
+
+
+def kinds(path):
+    return [event["kind"] for event in read_events(RunFolder(path))]
+
+
+def board(path):
+    """Every TensorBoard scalar but the speed, as (frame, tag, value)."""
+    events = LegacyEventFileLoader(str(RunFolder(path).tensorboard)).Load()
+    scalars = [(e.step, v.tag, v.simple_value) for e in events for v in e.summary.value]
+    return [scalar for scalar in scalars if scalar[1] != "charts/SPS"]
+
+
+def outcome(path):
+    """All that a run left, but for wall-clock figures."""
+    folder = RunFolder(path)
+    files = [folder.config, folder.episodes, folder.validations, folder.events, folder.policy]
+    summary = json.loads(folder.summary.read_text())
+    return {
+        **{file.name: file.read_bytes() for file in files},
+        "summary": {key: value for key, value in summary.items() if key not in WALL_CLOCK},
+        "tensorboard": board(path),
+    }
+
+
+class Listener(Observer):
+    """Collects notices, and asks the run to stop at frame `stop_at`."""
+
+    def __init__(self, stop_at=None):
+        self.notices, self.stop_at, self.frame = [], stop_at, 0
+
+    def progressed(self, progress):
+        self.frame = progress.frame
+
+    def notice(self, message):
+        self.notices.append(message)
+
+    def should_stop(self):
+        return self.frame == self.stop_at
