@@ -1,0 +1,209 @@
+"""How tensors are stored: their precision, their masks, and sparse layouts."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from growrl.errors import unknown
+from growrl.format import checks
+from growrl.format.checks import Shape, require
+
+Array = NDArray[Any]
+Precision = Literal["float32", "float16", "int8"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+CONSTANT_PREFIX = "growrl_constant_"
+"""Names a tensor that the graph needs and the network's `state_dict` lacks."""
+
+_SCALES, _BITS, _GAPS = ":scales", ":bits", ":gaps"
+_STORED_DTYPES = ("float32", "float16", "int8", "int64", "bool")
+_LONGEST_GAP = 255
+_MASKED_INT8 = -128
+# A row any shorter takes no more room as float16 than as int8 with a scale.
+_SHORTEST_INT8_ROW = 3
+# About what one more tensor and its shape add to the header, beside two copies of its name.
+_SPARSE_HEADER_BYTES = 80
+
+
+def read_precision(dtype: object) -> Precision:
+    """The precision that `dtype` names, which may also be a torch or numpy dtype."""
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    for precision in PRECISIONS:
+        if name == precision:
+            return precision
+    raise unknown("dtype", name, PRECISIONS)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors by name. Floating ones are float32, and zero wherever their mask is False."""
+
+    tensors: dict[str, Array]
+    masks: dict[str, Array] = field(default_factory=dict)
+    buffers: Collection[str] = ()
+    """The tensors that are not trained. They keep their precision."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """From a second name of a tensor to its first. `tensors` has both."""
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+
+def encode(weights: Weights, precision: Precision) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays to store, and the JSON layout that `decode` needs beside them."""
+    stored: dict[str, Array] = {}
+    sparse: dict[str, list[int]] = {}
+    scales = []
+    for name, tensor in sorted(weights.tensors.items()):
+        if name in weights.tied:
+            continue
+        if name in weights.buffers or tensor.dtype != np.float32:
+            stored[name] = tensor
+            continue
+        values = _reduce(name, tensor, precision)
+        if values.dtype == np.int8:
+            scales.append(_largest(tensor))
+        mask = weights.masks.get(name)
+        present = (values != 0 if mask is None else mask).reshape(-1)
+        suffix, positions = _positions(present)
+        saved = (present.size - np.count_nonzero(present)) * values.itemsize
+        if saved > positions.size + _SPARSE_HEADER_BYTES + 2 * len(name):
+            stored[name], stored[name + suffix] = values.reshape(-1)[present], positions
+            sparse[name] = list(tensor.shape)
+        else:
+            stored[name] = values if mask is None else _mark(values, mask)
+    if scales:
+        stored[_SCALES] = np.concatenate(scales)
+    layout = {
+        "sparse": sparse,
+        "masked": sorted(weights.masks),
+        "buffers": sorted(weights.buffers),
+        "tied": weights.tied,
+    }
+    # The safetensors writer silently scrambles arrays that are not contiguous.
+    stored = {name: np.asarray(array, order="C") for name, array in stored.items()}
+    return stored, {key: value for key, value in layout.items() if value}
+
+
+def _reduce(name: str, tensor: Array, precision: Precision) -> Array:
+    if precision == "float32" or np.abs(tensor).max(initial=0) > np.finfo(np.float16).max:
+        return tensor
+    quantised = precision == "int8" and tensor.ndim > 1 and not name.endswith("dendrites.links")
+    if not quantised or math.prod(tensor.shape[1:]) < _SHORTEST_INT8_ROW or not tensor.size:
+        return tensor.astype(np.float16)
+    step = _step(_largest(tensor), tensor.ndim)
+    levels = np.divide(tensor, step, out=np.zeros_like(tensor), where=step > 0)
+    quantised_tensor: Array = np.rint(levels).clip(-127, 127).astype(np.int8)
+    return quantised_tensor
+
+
+def _largest(tensor: Array) -> Array:
+    largest: Array = np.abs(tensor).reshape(len(tensor), -1).max(axis=1).astype(np.float16)
+    return largest
+
+
+def _step(largest: Array, rank: int) -> Array:
+    return (largest.astype(np.float32) / np.float32(127)).reshape(-1, *[1] * (rank - 1))
+
+
+def _mark(values: Array, mask: Array) -> Array:
+    """A dense tensor carries its mask for free, as a value that no weight needs."""
+    if values.dtype == np.int8:
+        return np.where(mask, values, np.int8(_MASKED_INT8))
+    return np.where(mask, np.where(values == 0, 0.0, values), -0.0).astype(values.dtype)
+
+
+def _positions(present: Array) -> tuple[str, Array]:
+    """A bit for each element, or a byte for each run of absent ones: whichever is shorter."""
+    bits = np.packbits(present)
+    if np.count_nonzero(present) >= bits.size:
+        return _BITS, bits
+    long_runs, rests = np.divmod(np.diff(np.flatnonzero(present), prepend=-1) - 1, _LONGEST_GAP)
+    gaps = np.full(int(long_runs.sum()) + rests.size, _LONGEST_GAP, np.uint8)
+    gaps[np.cumsum(long_runs + 1) - 1] = rests
+    return (_GAPS, gaps) if gaps.size < bits.size else (_BITS, bits)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The checked layout. It gives every tensor's shape before any is read."""
+
+    shapes: dict[str, Shape]
+    sparse: Collection[str]
+    masked: Collection[str]
+    buffers: Collection[str]
+    tied: dict[str, str]
+
+    @classmethod
+    def from_json(cls, data: object, stored: Mapping[str, Shape]) -> "Layout":
+        table = checks.fields(data, "the layout", set(), {"sparse", "masked", "buffers", "tied"})
+        sparse = checks.typed(table.get("sparse", {}), dict, "the sparse tensors")
+        tied = checks.typed(table.get("tied", {}), dict, "the tied tensors")
+        masked = set(checks.strings(table.get("masked", []), "the masked tensors"))
+        buffers = set(checks.strings(table.get("buffers", []), "the buffers"))
+        sources = checks.strings(list(tied.values()), "the tied tensors")
+        helpers = {_SCALES} | {name + suffix for name in sparse for suffix in (_BITS, _GAPS)}
+        shapes = {name: shape for name, shape in stored.items() if name not in helpers}
+        for name in sorted({*sparse, *masked, *buffers, *sources} - set(shapes)):
+            require(False, f"its layout names the tensor {name[:60]!r}, which it does not hold")
+        require(not set(tied) & set(shapes), "a tied tensor is stored twice")
+        shapes |= {name: checks.integers(sparse[name], "a sparse shape", 1) for name in sparse}
+        shapes |= {name: shapes[source] for name, source in tied.items()}
+        checks.within_element_limit([*shapes.values()])
+        return cls(shapes, set(sparse), masked, buffers, tied)
+
+
+def decode(stored: Mapping[str, Array], layout: Layout) -> Weights:
+    tensors: dict[str, Array] = {}
+    masks: dict[str, Array] = {}
+    scales = stored.get(_SCALES, np.empty(0, np.float16))
+    require(scales.dtype == np.float16 and scales.ndim == 1, "its scales are not a float16 vector")
+    require(np.isfinite(scales).all(), "its scales are not finite")
+    for name, shape in sorted(layout.shapes.items()):
+        if name in layout.tied:
+            continue
+        values, label = stored[name], f"the tensor {name[:60]!r}"
+        require(values.dtype.name in _STORED_DTYPES, f"{label} has the dtype {values.dtype}")
+        is_buffer = name in layout.buffers
+        require(is_buffer or np.isfinite(values).all(), f"{label} holds NaN or infinity")
+        require(is_buffer or values.dtype.name in PRECISIONS, f"{label} is not a weight")
+        mask = None
+        if name in layout.sparse:
+            mask = _present(stored, name, shape)
+            require(values.shape == (np.count_nonzero(mask),), f"{label} misfits its positions")
+            values = np.zeros(shape, values.dtype)
+            values[mask] = stored[name]
+        elif name in layout.masked:
+            is_int8 = values.dtype == np.int8
+            mask = values != _MASKED_INT8 if is_int8 else (values != 0) | ~np.signbit(values)
+            values = np.where(mask, values, values.dtype.type(0))
+        if values.dtype == np.int8:
+            require(shape and len(scales) >= shape[0], f"{label} has no scales")
+            values, scales = values * _step(scales[: shape[0]], len(shape)), scales[shape[0] :]
+        tensors[name] = values.astype(np.float32) if values.dtype == np.float16 else values
+        if mask is not None and name in layout.masked:
+            masks[name] = mask
+    require(not scales.size, "it has scales that belong to no tensor")
+    tensors |= {name: tensors[source] for name, source in layout.tied.items()}
+    return Weights(tensors, masks, layout.buffers, layout.tied)
+
+
+def _present(stored: Mapping[str, Array], name: str, shape: Shape) -> Array:
+    size, problem = math.prod(shape), f"the positions of the tensor {name[:60]!r} do not fit it"
+    bits, gaps = stored.get(name + _BITS), stored.get(name + _GAPS)
+    if bits is not None and gaps is None:
+        require(bits.dtype == np.uint8 and bits.shape == ((size + 7) // 8,), problem)
+        return np.unpackbits(bits, count=size).view(np.bool_).reshape(shape)
+    if gaps is None or bits is not None or gaps.dtype != np.uint8 or gaps.ndim != 1:
+        raise checks.FormatError(problem)
+    ends_in_value = gaps != _LONGEST_GAP
+    indices = np.cumsum(gaps.astype(np.int64) + ends_in_value)[ends_in_value] - 1
+    require(indices.max(initial=0) < size, problem)
+    present = np.zeros(size, np.bool_)
+    present[indices] = True
+    return present.reshape(shape)

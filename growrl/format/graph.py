@@ -1,0 +1,180 @@
+"""The graph: a closed set of operations in the order that they run.
+
+Values are numbered: the inputs first, then the result of each node. A node that has a `layer`
+reads that layer's tensors (`<layer>.weight` and so on).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from growrl.format import checks
+from growrl.format.checks import require
+from growrl.format.signature import Structure, check_structure
+
+DENDRITE_ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
+UNARY = (
+    *DENDRITE_ACTIVATIONS,
+    *("silu", "gelu", "softplus", "exp", "log", "sqrt", "abs", "neg", "trunc"),
+)
+BINARY = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "greater", "equal")
+REDUCTIONS = ("mean", "sum", "max")
+PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+"""Torch's name for each way to pad other than with zeros, and numpy's and ONNX's name for it."""
+
+Check = Callable[[object, str], object]
+
+
+def _text(value: object, what: str) -> str:
+    return checks.typed(value, str, what)
+
+
+def _flag(value: object, what: str) -> bool:
+    return checks.typed(value, bool, what)
+
+
+def _activations(value: object, what: str) -> None:
+    require(set(checks.strings(value, what)) <= set(DENDRITE_ACTIVATIONS), f"{what} is unknown")
+
+
+def _padding_mode(value: object, what: str) -> None:
+    require(_text(value, what) in PADDING_MODES, f"{what} is unknown")
+
+
+def _positive(value: object, what: str) -> None:
+    require(checks.number(value, what) > 0, f"{what} is not positive")
+
+
+class _Schema(NamedTuple):
+    inputs: range
+    required: dict[str, Check]
+    optional: dict[str, Check]
+
+
+def _takes(inputs: int | range, optional: dict[str, Check] | None = None, **rest: Check) -> _Schema:
+    counts = range(inputs, inputs + 1) if isinstance(inputs, int) else inputs
+    return _Schema(counts, rest, optional or {})
+
+
+_index, _count = checks.integer, partial(checks.integer, least=1)
+_indices, _counts = checks.integers, partial(checks.integers, least=1)
+_sizes = partial(checks.integers, least=-1)
+_LAYER: dict[str, Check] = {"layer": _text}
+_DENDRITES: dict[str, Check] = {"dendrites": _activations}
+_GEOMETRY: dict[str, Check] = {
+    "stride": _counts,
+    "padding": _indices,
+    "dilation": _counts,
+    "groups": _count,
+    "padding_mode": _padding_mode,
+}
+
+SCHEMAS: dict[str, _Schema] = {
+    **dict.fromkeys(UNARY, _takes(1)),
+    **dict.fromkeys(BINARY, _takes(2)),
+    **dict.fromkeys(REDUCTIONS, _takes(1, axes=_indices, keep=_flag)),
+    **dict.fromkeys(("softmax", "log_softmax"), _takes(1, axis=_index)),
+    **dict.fromkeys(
+        ("max_pool", "avg_pool"), _takes(1, kernel=_counts, stride=_counts, padding=_indices)
+    ),
+    "tensor": _takes(0, name=_text),
+    "number": _takes(0, value=checks.number),
+    "linear": _takes(1, _DENDRITES, layer=_text),
+    # Without a layer, the weight is a second input.
+    "conv": _takes(range(1, 3), _LAYER | _DENDRITES | _GEOMETRY),
+    "embedding": _takes(1, layer=_text),
+    "batch_norm": _takes(1, layer=_text, eps=_positive),
+    "layer_norm": _takes(1, _LAYER, rank=_count, eps=_positive),
+    "group_norm": _takes(1, _LAYER, groups=_count, eps=_positive),
+    "leaky_relu": _takes(1, slope=checks.number),
+    "elu": _takes(1, alpha=checks.number),
+    "where": _takes(3),
+    "matmul": _takes(2),
+    "permute": _takes(1, axes=_indices),
+    "flatten": _takes(1, first=_index, last=_index),
+    "unsqueeze": _takes(1, axis=_index),
+    "reshape": _takes(1, shape=_sizes),
+    "expand": _takes(1, shape=_sizes),
+    "slice": _takes(1, {"stop": _count}, axis=_index, start=_index, step=_count),
+    "concat": _takes(range(1, checks.MAX_NODES), axis=_index),
+    "pad": _takes(1, before=_indices, after=_indices, value=checks.number),
+}
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: tuple[int, ...]
+    attributes: dict[str, Any]
+
+
+class Geometry(NamedTuple):
+    """How a window slides over the axes after batch and channel."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @classmethod
+    def of(cls, node: Node, kernel: tuple[int, ...] = ()) -> Self:
+        kernel = tuple(node.attributes.get("kernel", kernel))
+        defaults = {"stride": 1, "padding": 0, "dilation": 1}
+        given = (node.attributes.get(name, [n] * len(kernel)) for name, n in defaults.items())
+        return cls(kernel, *map(tuple, given))
+
+    def positions(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(
+            (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for size, kernel, stride, padding, dilation in zip(sizes, *self, strict=True)
+        )
+
+
+def member(layer: str, name: str) -> str:
+    """The full name of a layer's tensor. The network itself is the layer with no name."""
+    return f"{layer}.{name}" if layer else name
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+    structure: Structure = 0
+
+    def to_json(self) -> dict[str, Any]:
+        nodes = [[op, list(inputs), *([rest] if rest else [])] for op, inputs, rest in self.nodes]
+        return {"nodes": nodes, "outputs": list(self.outputs), "structure": self.structure}
+
+    @classmethod
+    def from_json(cls, data: object, inputs: int) -> Self:
+        table = checks.fields(data, "the graph", {"nodes", "outputs", "structure"}, set())
+        items = checks.typed(table["nodes"], list, "the graph")
+        require(
+            len(items) <= checks.MAX_NODES,
+            f"its graph is over the limit of {checks.MAX_NODES:,} operations",
+        )
+        nodes = tuple(_node(item, inputs + at) for at, item in enumerate(items))
+        outputs = tuple(
+            checks.integer(output, "an output of the graph", 0, inputs + len(nodes) - 1)
+            for output in checks.typed(table["outputs"], list, "the graph's outputs")
+        )
+        check_structure(table["structure"], len(outputs), "the structure of the outputs")
+        return cls(nodes, outputs, table["structure"])
+
+
+def _node(data: object, values: int) -> Node:
+    item = checks.typed(data, list, "an operation")
+    require(len(item) in (2, 3), "an operation is not a list of name, inputs and attributes")
+    op = checks.typed(item[0], str, "an operation's name")
+    require(op in SCHEMAS, f"its graph has the unknown operation {op[:40]!r}")
+    schema = SCHEMAS[op]
+    inputs = tuple(
+        checks.integer(source, f"an input of {op}", 0, values - 1)
+        for source in checks.typed(item[1], list, f"the inputs of {op}")
+    )
+    require(len(inputs) in schema.inputs, f"{op} has {len(inputs)} inputs")
+    given = item[2] if len(item) == 3 else {}
+    attributes = checks.fields(given, op, set(schema.required), set(schema.optional))
+    for name, value in attributes.items():
+        (schema.required | schema.optional)[name](value, f"the {name} of {op}")
+    return Node(op, inputs, attributes)

@@ -1,0 +1,236 @@
+"""The policy file: one safetensors file whose single metadata key describes its tensors."""
+
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from growrl.errors import GrowrlError
+from growrl.format import checks
+from growrl.format.blueprint import WEIGHT_RANKS, Blueprint
+from growrl.format.checks import FormatError, Shape, require
+from growrl.format.encoding import PRECISIONS, Array, Layout, Precision, Weights, decode, encode
+from growrl.format.graph import Graph, member
+from growrl.format.packing import STORED_DTYPES, check_header_size, from_text, pack, to_text, unpack
+from growrl.format.shapes import infer_shapes, layer_shapes
+from growrl.format.signature import Signature
+from growrl.format.summary import LayerSummary, read_summaries
+
+KEY = "growrl"
+KIND = "policy"
+VERSION = 1
+
+_REQUIRED = {"kind", "version", "dtype", "parameters", "macs"}
+_REQUIRED |= {"blueprint", "layers", "layout", "info", "versions"}
+_OPTIONAL = {"crc32", "observation", "graph", "no_graph"}
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    """All that a policy file holds."""
+
+    weights: Weights
+    blueprint: Blueprint
+    layers: tuple[LayerSummary, ...]
+    signature: Signature | None
+    """None if the network takes something other than tensors."""
+    graph: Graph | None
+    no_graph: str | None
+    """Why there is no graph, if there is none."""
+    dtype: Precision
+    parameters: int
+    macs: int
+    info: dict[str, Any]
+    versions: dict[str, str]
+
+    def standalone(self, path: str | os.PathLike[str]) -> tuple[Graph, Signature]:
+        """The graph and what it takes, for a reader that lacks the network's class."""
+        if self.graph is None or self.signature is None:
+            raise GrowrlError(
+                f"{path} cannot run without its network's class, because {self.no_graph}. "
+                "Load it with growrl.load(path, into=YourNetwork())."
+            )
+        return self.graph, self.signature
+
+
+def policy_bytes(policy: PolicyFile) -> bytes:
+    """The file's content. Raises `FormatError` for a policy that `read_policy` would refuse."""
+    stored, layout = encode(policy.weights, policy.dtype)
+    header: dict[str, Any] = {
+        "kind": KIND,
+        "version": VERSION,
+        "dtype": policy.dtype,
+        "parameters": policy.parameters,
+        "macs": policy.macs,
+        "blueprint": policy.blueprint.to_json(),
+        "layers": policy.layers,
+        "layout": layout,
+        "info": policy.info,
+        "versions": policy.versions,
+    }
+    if policy.signature is not None:
+        header["observation"] = policy.signature.to_json()
+    header |= {"graph": policy.graph.to_json()} if policy.graph else {"no_graph": policy.no_graph}
+    _check_header(from_text(to_text(header)), stored)
+    if policy.dtype == "int8" or "sparse" in layout:
+        header, stored = pack(header, stored)
+    # One key: with several, safetensors writes them in an order that differs from save to save.
+    data = safetensors.numpy.save(stored, {KEY: to_text(header | {"crc32": checksum(stored)})})
+    check_header_size(int.from_bytes(data[:8], "little"))
+    return data
+
+
+def read_policy(path: str | os.PathLike[str]) -> PolicyFile:
+    """Read and check a policy file. Whatever is wrong with it is one line of `GrowrlError`."""
+    if not isinstance(path, str | os.PathLike):
+        raise GrowrlError(f"Expected the path of a policy file, not a {type(path).__name__}.")
+    try:
+        return _read(Path(path))
+    except FormatError as error:
+        raise GrowrlError(
+            f"{path} is not a usable policy: {error}. Use another copy, or export it again."
+        ) from None
+    except RecursionError:
+        raise _foreign(path, "its description is nested too deeply") from None
+    except OSError as error:
+        cause = error.strerror or error
+        raise GrowrlError(f"Cannot read {path}: {cause}. Check the path.") from None
+
+
+def checksum(stored: Mapping[str, Array]) -> int:
+    crc = 0
+    for name in sorted(stored):
+        crc = zlib.crc32(stored[name].tobytes(), crc)
+    return crc
+
+
+def _read(path: Path) -> PolicyFile:
+    if path.is_dir():
+        raise GrowrlError(
+            f"{path} is a folder. Name the policy file, such as {path / 'policy.safetensors'}."
+        )
+    if not path.is_file():
+        raise GrowrlError(f"There is no policy file at {path}. Check the path.")
+    with path.open("rb") as raw:
+        start = raw.read(9)
+    if start[8:] != b"{":
+        raise _foreign(path, "it is not a safetensors file")
+    check_header_size(int.from_bytes(start[:8], "little"))
+    try:
+        with safe_open(path, framework="numpy") as file:
+            header = _identify(path, file.metadata() or {})
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            for name, part in slices.items():
+                require(part.get_dtype() in STORED_DTYPES, f"{name[:60]!r} has an unknown dtype")
+            checks.within_element_limit([tuple(part.get_shape()) for part in slices.values()])
+            stored = {name: file.get_tensor(name) for name in slices}
+    except SafetensorError:
+        raise FormatError("it is truncated or damaged") from None
+    require(checksum(stored) == header.get("crc32"), "its tensors are damaged (wrong checksum)")
+    header, stored = unpack(header, stored)
+    layout, described = _check_header(header, stored)
+    return PolicyFile(decode(stored, layout), **described)
+
+
+def _foreign(path: str | os.PathLike[str], cause: str) -> GrowrlError:
+    return GrowrlError(
+        f"{path} is not a growrl policy: {cause}. Use a file that growrl exported, such as a "
+        "run's policy.safetensors."
+    )
+
+
+def _identify(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    if KEY not in metadata:
+        raise _foreign(path, "another program wrote it")
+    header = from_text(metadata[KEY])
+    if header.get("kind") != KIND:
+        raise _foreign(path, f"it is of the kind {str(header.get('kind'))[:40]!r}")
+    version = checks.typed(header.get("version"), int, "its version")
+    if version > VERSION:
+        raise GrowrlError(
+            f"{path} has the newer policy format version {version}, and this growrl reads up to "
+            f"{VERSION}. Upgrade growrl."
+        )
+    require(version >= 1, f"there is no format version {version}")
+    return header
+
+
+def _check_header(header: Any, stored: Mapping[str, Array]) -> tuple[Layout, dict[str, Any]]:
+    """The layout, and the fields of `PolicyFile` other than the weights."""
+    checks.fields(header, "its description", _REQUIRED, _OPTIONAL)
+    require(header["dtype"] in PRECISIONS, "its dtype is unknown")
+    layout = Layout.from_json(header["layout"], {n: array.shape for n, array in stored.items()})
+    blueprint = _read_blueprint(header["blueprint"])
+    _check_blueprint(blueprint, layout)
+    signature = Signature.from_json(header["observation"]) if "observation" in header else None
+    graph = no_graph = None
+    if "graph" in header and signature is not None:
+        graph = Graph.from_json(header["graph"], len(signature.inputs))
+        _check_graph(graph, signature, blueprint, layout)
+    else:
+        no_graph = " ".join(checks.typed(header.get("no_graph"), str, "its graph").split())
+    versions = checks.typed(header["versions"], dict, "its versions")
+    checks.strings(list(versions.values()), "a version")
+    return layout, {
+        "blueprint": blueprint,
+        "layers": read_summaries(header["layers"]),
+        "signature": signature,
+        "graph": graph,
+        "no_graph": no_graph,
+        "dtype": header["dtype"],
+        "parameters": checks.integer(header["parameters"], "its parameter count"),
+        "macs": checks.integer(header["macs"], "its multiply-add count", 0, 2**62),
+        "info": checks.typed(header["info"], dict, "its info"),
+        "versions": versions,
+    }
+
+
+def _read_blueprint(data: object) -> Blueprint:
+    try:
+        return Blueprint.from_json(data)
+    except GrowrlError as error:
+        cause = str(error).rpartition(". ")[0]
+        raise FormatError(cause[:1].lower() + cause[1:]) from None
+
+
+def _check_blueprint(blueprint: Blueprint, layout: Layout) -> None:
+    checks.within_element_limit(
+        [shape for plan in blueprint.layers.values() for shape in plan.shapes.values()]
+    )
+    for name, plan in blueprint.layers.items():
+        problem = f"its blueprint disagrees with the tensors of the layer {name[:60]!r}"
+        expected: Mapping[str, Shape | None] = plan.shapes
+        if plan.kind in WEIGHT_RANKS:
+            weight = plan.shapes["weight"]
+            expected = layer_shapes(weight, "bias" in plan.shapes, len(plan.dendrites))
+            masks = [member(name, key) in layout.masked for key in ("weight", "dendrites.weight")]
+            require(masks == [plan.masked, any(d.masked for d in plan.dendrites)], problem)
+            groups = checks.integer(plan.settings.get("groups", 1), "a number of groups", 1)
+            sizes = {"out_features": weight[0], "out_channels": weight[0]}
+            sizes |= {"in_features": weight[1], "in_channels": weight[1] * groups}
+            for key, size in (sizes | {"kernel_size": weight[2:]}).items():
+                require(plan.settings.get(key, size) == size, problem)
+        for key, shape in expected.items():
+            # A layer of another kind may have scratch buffers, which are not stored.
+            absent = shape if plan.kind == "other" else None
+            require(layout.shapes.get(member(name, key), absent) == shape, problem)
+
+
+def _check_graph(graph: Graph, signature: Signature, blueprint: Blueprint, layout: Layout) -> None:
+    for batch in (1, 2):
+        shapes = infer_shapes(graph, signature, layout.shapes, batch)
+        require(shapes[graph.outputs[0]][:1] == (batch,), "its output has no row per observation")
+    for node in graph.nodes:
+        if node.op in ("linear", "conv") and "layer" in node.attributes:
+            name = node.attributes["layer"]
+            plan = blueprint.layers.get(name)
+            require(
+                node.attributes.get("dendrites", [])
+                == [dendrite.activation for dendrite in (plan.dendrites if plan else ())],
+                f"its blueprint and its graph disagree on the dendrites of {name[:60]!r}",
+            )

@@ -1,0 +1,119 @@
+"""What a policy takes, and how nested tuples and dicts of arrays map to flat lists."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from growrl.errors import GrowrlError
+from growrl.format import checks
+from growrl.format.checks import Shape, require
+
+INPUT_DTYPES = (
+    *("bool", "uint8", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+
+Structure = Any
+"""A position in a flat list, or a list (for a tuple) or dict of structures."""
+
+
+def take_apart(nested: Any) -> tuple[list[Any], Structure]:
+    """The leaves of nested tuples, lists and dicts, and the structure that puts them back."""
+    leaves: list[Any] = []
+
+    def visit(node: Any) -> Structure:
+        if isinstance(node, Mapping):
+            return {key: visit(value) for key, value in node.items()}
+        if isinstance(node, tuple | list):
+            return [visit(item) for item in node]
+        leaves.append(node)
+        return len(leaves) - 1
+
+    return leaves, visit(nested)
+
+
+def put_together(structure: Structure, leaves: Sequence[Any]) -> Any:
+    if isinstance(structure, dict):
+        return {key: put_together(value, leaves) for key, value in structure.items()}
+    if isinstance(structure, list):
+        return tuple(put_together(item, leaves) for item in structure)
+    return leaves[structure]
+
+
+def check_structure(structure: Structure, count: int, what: str) -> None:
+    positions = [checks.integer(leaf, what) for leaf in take_apart(structure)[0]]
+    require(count and sorted(positions) == list(range(count)), f"{what} does not name each once")
+
+
+class Input(NamedTuple):
+    dtype: str
+    shape: Shape
+    """Without the batch axis."""
+    batch_axis: int = 0
+    """Not 0 for the state of a recurrent layer, which torch lays out as (layers, batch, units)."""
+
+    def batched(self, size: int) -> Shape:
+        return (*self.shape[: self.batch_axis], size, *self.shape[self.batch_axis :])
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Input, ...]
+    structure: Structure = 0
+    call: str = "single"
+    """Whether the network was called as `net(x)`, `net(*x)` or `net(**x)`."""
+
+    @property
+    def shapes(self) -> Any:
+        """The shape of one observation; a tuple or dict of shapes if it has several parts."""
+        return put_together(self.structure, [part.shape for part in self.inputs])
+
+    def leaves(self, observation: Any) -> list[Any]:
+        """The parts of `observation`, in the order of `inputs`."""
+        found: list[Any] = [None] * len(self.inputs)
+
+        def visit(structure: Structure, node: Any) -> None:
+            if isinstance(structure, int):
+                found[structure] = node
+            elif isinstance(structure, dict):
+                if not isinstance(node, Mapping) or any(key not in node for key in structure):
+                    raise self.mismatch(f"a {type(node).__name__} without those keys")
+                for key, value in structure.items():
+                    visit(value, node[key])
+            else:
+                if not isinstance(node, tuple | list) or len(node) != len(structure):
+                    raise self.mismatch(f"a {type(node).__name__} with other parts")
+                for value, item in zip(structure, node, strict=True):
+                    visit(value, item)
+
+        visit(self.structure, observation)
+        return found
+
+    def mismatch(self, given: str, fix: str = "Check that it is for this game.") -> GrowrlError:
+        return GrowrlError(
+            f"This policy takes observations of shape {self.shapes}, and got {given}. {fix}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        inputs = [[part.dtype, list(part.batched(-1))] for part in self.inputs]
+        return {"inputs": inputs, "structure": self.structure, "call": self.call}
+
+    @classmethod
+    def from_json(cls, data: object) -> Self:
+        table = checks.fields(data, "the observation", {"inputs", "structure", "call"}, set())
+        inputs = []
+        for item in checks.typed(table["inputs"], list, "the observation"):
+            require(len(checks.typed(item, list, "an input")) == 2, "an input is not a pair")
+            require(item[0] in INPUT_DTYPES, "an input has an unknown dtype")
+            shape = checks.integers(item[1], "an input's shape", -1)
+            require(shape.count(-1) == 1 and 0 not in shape, "an input has no single batch axis")
+            inputs.append(Input(item[0], tuple(n for n in shape if n > 0), shape.index(-1)))
+        require(
+            sum(math.prod(part.shape) for part in inputs) <= checks.MAX_ACTIVATIONS,
+            f"its observation is over the limit of {checks.MAX_ACTIVATIONS:,} numbers",
+        )
+        check_structure(table["structure"], len(inputs), "the structure of the inputs")
+        spread = {list: "args", dict: "kwargs"}.get(type(table["structure"]), "single")
+        require(table["call"] in ("single", spread), "its way of calling does not fit its inputs")
+        return cls(tuple(inputs), table["structure"], table["call"])

@@ -1,0 +1,161 @@
+"""Turns a network into a graph, and proves on random batches that the two agree.
+
+The network is recorded at two batch sizes. What differs between the records is the batch axis.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from growrl.format.checks import FormatError, Shape
+from growrl.format.encoding import CONSTANT_PREFIX, Array
+from growrl.format.graph import Graph, Node, member
+from growrl.format.shapes import infer_shapes
+from growrl.format.signature import Signature, Structure, take_apart
+from growrl.policies.probes import is_plain, probe, takes_batches
+from growrl.policies.recorder import recording
+from growrl.policies.tape import CONSTANT, CaptureError, Tape
+from growrl.policies.tensors import stored_modules, to_array
+from growrl.runtime.program import Program
+from growrl.surgery.calling import call, first_line, placement
+from growrl.surgery.layouts import own_tensors
+from growrl.surgery.state import observing
+
+_RECORDED_SIZES = (2, 3)
+_CHECKED_SIZES = (1, 2, 5)
+_VARIES = "what its forward does changes with the batch size, or from call to call"
+
+
+def capture_graph(
+    net: nn.Module, signature: Signature | None, tensors: Mapping[str, Array]
+) -> tuple[Graph, dict[str, Array]]:
+    """The graph, and the constants that it needs beside `tensors`. Raises `CaptureError`."""
+    if signature is None:
+        raise CaptureError("its input holds something other than tensors")
+    if not takes_batches(net, signature):
+        raise CaptureError("it does not give one row of output per observation for every batch")
+    try:
+        graph, constants = _merge(*(_record(net, signature, size) for size in _RECORDED_SIZES))
+        graph = Graph.from_json(graph.to_json(), len(signature.inputs))
+        _check(net, signature, graph, {**tensors, **constants})
+    except FormatError as error:
+        raise CaptureError(f"in the recording of it, {error}") from error
+    except (CaptureError, MemoryError):
+        raise
+    except Exception as error:  # The weights must be saved, whatever the user's forward does.
+        raise CaptureError(f"recording it failed ({first_line(error)})") from error
+    return graph, constants
+
+
+_Record = tuple[list[Node], list[Shape], list[int], Structure]
+
+
+def _record(net: nn.Module, signature: Signature, size: int) -> _Record:
+    stored: dict[Tensor, str] = {}
+    for layer, module in stored_modules(net).items():
+        for key, tensor in own_tensors(module).items():
+            stored.setdefault(tensor, member(layer, key))
+    with observing(net):
+        inputs = probe(net, signature, size)
+        tape = Tape(signature.leaves(inputs), stored)
+        with recording(net, tape):
+            outputs, structure = take_apart(call(net, inputs))
+    if not is_plain(outputs, structure):
+        raise CaptureError("it returns something other than tensors in tuples, lists or dicts")
+    return *tape.keep(outputs), structure
+
+
+def _merge(first: _Record, second: _Record) -> tuple[Graph, dict[str, Array]]:
+    (nodes, shapes, outputs, structure), (other_nodes, other_shapes, *_) = first, second
+    if [node[:2] for node in nodes] != [node[:2] for node in other_nodes] or first[2:] != second[
+        2:
+    ]:
+        raise CaptureError(_VARIES)
+    if list(map(len, shapes)) != list(map(len, other_shapes)):
+        raise CaptureError(_VARIES)
+    pairs = list(zip(shapes, other_shapes, strict=True))
+    constants: dict[str, Array] = {}
+    merged = []
+    for node, other, after in zip(
+        nodes, other_nodes, pairs[len(pairs) - len(nodes) :], strict=True
+    ):
+        if node.op == CONSTANT:
+            node = _constant(node.attributes["tensor"], other.attributes["tensor"], constants)
+        elif node.op == "reshape":
+            node = _reshape(node, pairs[node.inputs[0]], after)
+        elif node.op == "expand":
+            # Along the batch axis the value stays one row, which broadcasts where it is used.
+            sizes = zip(pairs[node.inputs[0]][0], *after, strict=True)
+            shape = [new if old != new == again else -1 for old, new, again in sizes]
+            node = node._replace(attributes={"shape": shape})
+        elif node != other:
+            raise CaptureError(_VARIES)
+        merged.append(node)
+    return Graph(tuple(merged), tuple(outputs), structure), constants
+
+
+def _constant(tensor: Tensor, other: Tensor, constants: dict[str, Array]) -> Node:
+    """One row of a constant that has a row per observation, such as an initial state of zeros."""
+    arrays = to_array(tensor), to_array(other)
+    sizes = zip(tensor.shape, other.shape, strict=True)
+    row = np.asarray(arrays[0][tuple(slice(None if a == b else 1) for a, b in sizes)])
+    if not all((array == row).all() for array in arrays):
+        raise CaptureError(_VARIES)
+    if not row.ndim and np.isfinite(row):
+        return Node("number", (), {"value": float(row)})
+    name = f"{CONSTANT_PREFIX}{len(constants)}"
+    constants[name] = row
+    return Node("tensor", (), {"name": name})
+
+
+def _reshape(node: Node, before: tuple[Shape, Shape], after: tuple[Shape, Shape]) -> Node:
+    """Where it can, an operation that names no size, so that the loaded network can be pruned."""
+    pairs, rank = list(zip(before, after, strict=True)), len(before[0])
+    merged = rank - len(after[0])
+    # The batch axis is tried last: (batch, 1, n) to (batch, n) should not involve it.
+    for first in (*range(1, rank - merged), 0) if 0 <= merged < rank else ():
+        end = first + merged + 1
+        if all((*x[:first], math.prod(x[first:end]), *x[end:]) == y for x, y in pairs):
+            return Node("flatten", node.inputs, {"first": first, "last": end - 1})
+    for axis in range(rank + 1):
+        if all((*x[:axis], 1, *x[axis:]) == y for x, y in pairs):
+            return Node("unsqueeze", node.inputs, {"axis": axis})
+    shape = [a if a == b else -1 for a, b in zip(*after, strict=True)]
+    return Node("reshape", node.inputs, {"shape": shape})
+
+
+def _check(net: nn.Module, signature: Signature, graph: Graph, tensors: dict[str, Array]) -> None:
+    for size in _CHECKED_SIZES:
+        infer_shapes(graph, signature, {name: t.shape for name, t in tensors.items()}, size)
+    program, tolerance = Program(graph, signature, tensors), _tolerance(net)
+    for size in _CHECKED_SIZES:
+        with observing(net), np.errstate(all="ignore"):
+            computed = program([*map(to_float32, signature.leaves(probe(net, signature, size)))])
+            # Twice, to expose a network that carries state from one call to the next.
+            for problem in ("its recording does not compute what it does", _VARIES):
+                outputs = take_apart(call(net, probe(net, signature, size)))[0]
+                pairs = zip(computed, map(to_float32, outputs), strict=True)
+                if not all(agrees(ours, theirs, tolerance) for ours, theirs in pairs):
+                    raise CaptureError(problem)
+
+
+def to_float32(tensor: Tensor) -> Array:
+    return to_array(tensor).astype(np.float32)
+
+
+def _tolerance(net: nn.Module) -> float:
+    device, dtype = placement(net)
+    # A GPU may round the factors of a float32 product to ten bits.
+    return max(1e-4 if device.type == "cpu" else 1e-2, 10 * torch.finfo(dtype).eps)
+
+
+def agrees(ours: Any, theirs: Array, tolerance: float) -> bool:
+    """Whether two results match, to `tolerance` of the largest. Axes of one element may differ."""
+    if ours.squeeze().shape != theirs.squeeze().shape:
+        return False
+    scale = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0.01))
+    return np.allclose(ours.squeeze(), theirs.squeeze(), 0, tolerance * scale, equal_nan=True)

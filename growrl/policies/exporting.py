@@ -1,0 +1,124 @@
+"""Writes a network as a policy file."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import growrl
+from growrl.errors import GrowrlError
+from growrl.files import write_atomically
+from growrl.format.checks import FormatError, within_element_limit
+from growrl.format.encoding import Precision, Weights, read_precision
+from growrl.format.policy import PolicyFile, policy_bytes
+from growrl.format.summary import LayerSummary
+from growrl.policies.capture import capture_graph
+from growrl.policies.onnx_file import onnx_bytes
+from growrl.policies.probes import signature_of
+from growrl.policies.tape import CaptureError
+from growrl.policies.tensors import scratch_buffers, weights_of, without
+from growrl.surgery import blueprint, describe, size
+from growrl.surgery.state import borrowed, wrapping_of
+
+
+def export(
+    net: nn.Module,
+    path: str | os.PathLike[str],
+    dtype: str = "float32",
+    *,
+    info: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a wrapped network, as it runs in eval mode, to a policy file. The network is unchanged.
+
+    Args:
+        net: The network. If its forward cannot be recorded faithfully, the file holds its tensors
+            and blueprint alone, and loads with `growrl.load(path, into=...)`.
+        path: The file, which is replaced in one step. A name that ends in `.onnx` gives ONNX.
+        dtype: "float32", "float16", or "int8" with one scale for each unit.
+        info: Plain JSON data to keep in the file, such as the environment and the test return.
+    """
+    if not isinstance(net, nn.Module) or not isinstance(path, str | os.PathLike):
+        raise GrowrlError("export takes a wrapped network and then a path: export(net, path).")
+    if Path(path).is_dir():
+        raise GrowrlError(
+            f"{path} is a folder. Name a file, such as {Path(path) / 'policy.safetensors'}."
+        )
+    encode = onnx_bytes if Path(path).suffix.lower() == ".onnx" else policy_bytes
+    try:
+        data = encode(_describe(net, read_precision(dtype), _plain(info)))
+    except FormatError as error:
+        raise GrowrlError(
+            f"The network does not fit a policy file: {error}. Export a smaller one."
+        ) from None
+    write_atomically(path, data)
+
+
+def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyFile:
+    """All that the file of this network holds, with its tensors still in float32."""
+    wrapping_of(net)
+    within_element_limit([tuple(tensor.shape) for tensor in net.parameters()])
+    weights, signature = weights_of(net), signature_of(net)
+    try:
+        graph, constants = capture_graph(net, signature, weights.tensors)
+    except CaptureError as error:
+        graph, no_graph = None, str(error)
+    else:
+        no_graph = None
+        read = {node.attributes["name"] for node in graph.nodes if node.op == "tensor"}
+        weights = without(weights, scratch_buffers(net) - read)
+        buffers = {*weights.buffers, *constants}
+        weights = Weights(weights.tensors | constants, weights.masks, buffers, weights.tied)
+    measured = size(net)
+    return PolicyFile(
+        weights=weights,
+        blueprint=blueprint(net),
+        layers=_summaries(net),
+        signature=signature,
+        graph=graph,
+        no_graph=no_graph,
+        dtype=dtype,
+        parameters=measured.parameters,
+        macs=measured.macs,
+        info=info,
+        versions={"growrl": growrl.__version__, "torch": str(torch.__version__)},
+    )
+
+
+def _summaries(net: nn.Module) -> tuple[LayerSummary, ...]:
+    with borrowed(net):
+        # Which weights train is no part of a policy: it loads with all of them free.
+        for parameter in net.parameters():
+            parameter.requires_grad = parameter.is_floating_point()
+        rows = describe(net)
+    summaries = []
+    for row in rows:
+        reasons: dict[str, list[str]] = {}
+        for operation, reason in row.left_alone.items():
+            reasons.setdefault(reason, []).append(operation)
+        summary = LayerSummary(row.name, row.kind, row.shape, row.parameters, row.macs, reasons)
+        summaries.append(summary)
+    return tuple(summaries)
+
+
+def _plain(info: Mapping[str, Any] | None) -> dict[str, Any]:
+    def convert(value: object) -> object:
+        if isinstance(value, np.generic | np.ndarray | Tensor):
+            return value.tolist()
+        if isinstance(value, Mapping):
+            return dict(value)
+        raise TypeError(f"it holds a {type(value).__name__}")
+
+    try:
+        if not isinstance(info, Mapping | None):
+            raise TypeError(f"it is a {type(info).__name__}")
+        plain: dict[str, Any] = json.loads(json.dumps(info or {}, default=convert, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise GrowrlError(
+            f"info cannot be stored ({error}). Give a dict of text, finite numbers and lists."
+        ) from None
+    return plain

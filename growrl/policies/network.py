@@ -1,0 +1,133 @@
+"""A policy's graph as a torch module, built from torch's own layers under their original names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from growrl.format.checks import Shape
+from growrl.format.graph import Geometry, Graph, Node, member
+from growrl.format.signature import Signature, put_together
+from growrl.surgery.calling import placement
+from growrl.surgery.layers import ACTIVATIONS
+
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    **ACTIVATIONS,
+    **{op: getattr(functional, op) for op in ("silu", "gelu", "softplus")},
+    **{op: getattr(torch, op) for op in ("exp", "log", "sqrt", "abs", "neg", "trunc", "matmul")},
+    **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "pow", "maximum", "minimum")},
+    "greater": lambda x, y: torch.gt(x, y).to(x.dtype),
+    "equal": lambda x, y: torch.eq(x, y).to(x.dtype),
+    "where": lambda condition, x, y: torch.where(condition != 0, x, y),
+}
+_BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+_CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
+
+
+class PolicyNetwork(nn.Module):
+    """Takes and returns what the exported network did. Inputs of any dtype are converted."""
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        super().__init__()
+        # One odd name, so that it cannot collide with a layer's.
+        self._growrl_program = graph, signature
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        graph, signature = self._growrl_program
+        spread = signature.call == "args" and len(args) == len(signature.inputs) == 1
+        given = args[0] if len(args) == 1 and not spread else args or kwargs
+        device, dtype = placement(self)
+        values = [torch.as_tensor(leaf).to(dtype) for leaf in signature.leaves(given)]
+        for value, part in zip(values, signature.inputs, strict=True):
+            if value.ndim != len(part.shape) + 1 or value.shape != part.batched(
+                value.shape[part.batch_axis]
+            ):
+                raise signature.mismatch(
+                    f"a batch of shape {tuple(value.shape)}", "Check the batch axis and the game."
+                )
+        for node in graph.nodes:
+            if node.op == "number":
+                values.append(torch.tensor(node.attributes["value"], dtype=dtype, device=device))
+            elif node.op == "tensor":
+                owner, _, key = node.attributes["name"].rpartition(".")
+                values.append(getattr(self.get_submodule(owner), key).to(dtype))
+            elif "layer" in node.attributes:
+                x, layer = values[node.inputs[0]], self.get_submodule(node.attributes["layer"])
+                values.append(layer(x.long() if node.op == "embedding" else x))
+            else:
+                values.append(_apply(node, [values[source] for source in node.inputs]))
+        return put_together(graph.structure, [values[output] for output in graph.outputs])
+
+
+def _apply(node: Node, inputs: list[Tensor]) -> Any:
+    x, given = inputs[0], node.attributes
+    match node.op:
+        case "leaky_relu":
+            return functional.leaky_relu(x, given["slope"])
+        case "elu":
+            return functional.elu(x, given["alpha"])
+        case "mean" | "sum" | "max":
+            reduce = torch.amax if node.op == "max" else getattr(torch, node.op)
+            return reduce(x, given["axes"], given["keep"])
+        case "softmax" | "log_softmax" | "unsqueeze":
+            return getattr(torch, node.op)(x, given["axis"])
+        case "permute":
+            return x.permute(given["axes"])
+        case "flatten":
+            return x.flatten(given["first"], given["last"])
+        case "reshape":
+            return x.reshape(given["shape"])
+        case "expand":
+            return x.expand(given["shape"])
+        case "slice":
+            part = slice(given["start"], given.get("stop"), given["step"])
+            return x[*[slice(None)] * given["axis"], part]
+        case "concat":
+            return torch.cat(inputs, given["axis"])
+        case "pad":
+            pairs = list(zip(given["before"], given["after"], strict=True))
+            return functional.pad(
+                x, [n for pair in pairs[::-1] for n in pair], value=given["value"]
+            )
+        case "layer_norm":
+            return functional.layer_norm(x, x.shape[-given["rank"] :], eps=given["eps"])
+        case "group_norm":
+            return functional.group_norm(x, given["groups"], eps=given["eps"])
+        case "conv":
+            _, *geometry = Geometry.of(node, tuple(inputs[1].shape[2:]))
+            convolve = getattr(functional, f"conv{x.ndim - 2}d")
+            return convolve(x, inputs[1], None, *geometry, given.get("groups", 1))
+        case "max_pool" | "avg_pool":
+            return getattr(functional, f"{node.op}{x.ndim - 2}d")(x, *Geometry.of(node)[:3])
+    return _PLAIN[node.op](*inputs)
+
+
+def empty_layer(node: Node, x: Shape, tensors: dict[str, Shape]) -> nn.Module:
+    """The module for a node that has a layer, on the meta device: no memory, no random numbers."""
+    given = node.attributes
+    weight = tensors.get(member(given["layer"], "weight"), ())
+    bias = member(given["layer"], "bias") in tensors
+    with torch.device("meta"):
+        match node.op:
+            case "linear":
+                return nn.Linear(weight[1], weight[0], bias)
+            case "conv":
+                groups, mode = given.get("groups", 1), given.get("padding_mode", "zeros")
+                geometry: Any = Geometry.of(node, weight[2:])
+                layer: nn.Module = _CONVOLUTIONS[len(x)](
+                    x[1], weight[0], *geometry, groups=groups, bias=bias, padding_mode=mode
+                )
+                return layer
+            case "embedding":
+                return nn.Embedding(*weight, _weight=torch.empty(weight))
+            case "batch_norm":
+                layer = _BATCH_NORMS[len(x)](x[1], given["eps"], affine=bool(weight))
+            case "group_norm":
+                layer = nn.GroupNorm(given["groups"], x[1], given["eps"], bool(weight))
+            case _:
+                layer = nn.LayerNorm(list(x[-given["rank"] :]), given["eps"], bool(weight))
+    if not bias:
+        layer.register_parameter("bias", None)
+    return layer

@@ -1,0 +1,194 @@
+"""Each operation of the graph in ONNX's operators. Importing this needs the `onnx` extra."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from growrl.format.checks import Shape
+from growrl.format.encoding import Array
+from growrl.format.graph import PADDING_MODES, Geometry, Graph, Node, member
+from growrl.format.shapes import infer_shapes
+from growrl.format.signature import Signature
+
+# The first operator set whose Pad wraps around, and the file version that came with it.
+_OPSET, _IR_VERSION = 19, 9
+_FLOAT = TensorProto.FLOAT
+_SAME = {
+    **{op: op.capitalize() for op in ("relu", "sigmoid", "tanh", "softsign", "softplus", "exp")},
+    **{op: op.capitalize() for op in ("log", "sqrt", "abs", "neg", "add", "sub", "mul", "div")},
+    **{"pow": "Pow", "maximum": "Max", "minimum": "Min", "matmul": "MatMul"},
+}
+
+
+def build_model(
+    graph: Graph,
+    signature: Signature,
+    tensors: Mapping[str, Array],
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+) -> onnx.ModelProto:
+    stored = {name: tensor.shape for name, tensor in tensors.items()}
+    # Sizes that differ between two batches are written as unknown.
+    one, two = (infer_shapes(graph, signature, stored, batch) for batch in (1, 2))
+    shapes = [
+        tuple(a if a == b else -1 for a, b in zip(*pair, strict=True))
+        for pair in zip(one, two, strict=True)
+    ]
+
+    def declare(name: str, dtype: int, value: int) -> onnx.ValueInfoProto:
+        sizes = zip(shapes[value], one[value], strict=True)
+        axes = [n if n > 0 else "batch" if single == 1 else None for n, single in sizes]
+        return helper.make_tensor_value_info(name, dtype, axes)
+
+    writer, inputs, values = _Writer(tensors), [], []
+    for value, (name, part) in enumerate(zip(input_names, signature.inputs, strict=True)):
+        dtype = np.dtype("float32" if part.dtype == "bfloat16" else part.dtype)
+        inputs.append(declare(name, helper.np_dtype_to_tensor_dtype(dtype), value))
+        values.append(name if dtype == np.float32 else writer.emit("Cast", name, to=_FLOAT))
+    for node in graph.nodes:
+        sources = [values[source] for source in node.inputs]
+        before = [shapes[source] for source in node.inputs]
+        values.append(writer.write(node, sources, before, shapes[len(values)]))
+    outputs = []
+    for name, value in zip(output_names, graph.outputs, strict=True):
+        writer.nodes.append(helper.make_node("Identity", [values[value]], [name]))
+        outputs.append(declare(name, _FLOAT, value))
+    body = helper.make_graph(writer.nodes, "policy", inputs, outputs, [*writer.constants.values()])
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
+    onnx.checker.check_model(model)
+    return model
+
+
+class _Writer:
+    """Values are names. An array or a list of integers given in a name's place is a constant."""
+
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, onnx.TensorProto] = {}
+        self._tensors = tensors
+
+    def emit(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        names = [item if isinstance(item, str) else self._constant(item) for item in inputs]
+        output = f"{op}:{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output], **attributes))
+        return output
+
+    def _constant(self, value: Any, name: str = "") -> str:
+        name = f"policy.{name}" if name else f"constant:{len(self.constants)}"
+        array = np.asarray(value, np.int64 if isinstance(value, list) else np.float32, order="C")
+        self.constants.setdefault(name, numpy_helper.from_array(array, name))
+        return name
+
+    def write(self, node: Node, inputs: list[str], before: list[Shape], after: Shape) -> str:
+        emit, given, x = self.emit, node.attributes, inputs[0] if inputs else ""
+        match node.op:
+            case "tensor":
+                return self._constant(self._tensors[given["name"]], given["name"])
+            case "number":
+                return self._constant(float(given["value"]))
+            case "silu":
+                return emit("Mul", x, emit("Sigmoid", x))
+            case "gelu":
+                share = emit("Add", emit("Erf", emit("Mul", x, math.sqrt(0.5))), 1.0)
+                return emit("Mul", emit("Mul", x, 0.5), share)
+            case "trunc":
+                return emit("Mul", emit("Sign", x), emit("Floor", emit("Abs", x)))
+            case "greater" | "equal":
+                return emit("Cast", emit(node.op.capitalize(), *inputs), to=_FLOAT)
+            case "where":
+                return emit("Where", emit("Cast", x, to=TensorProto.BOOL), *inputs[1:])
+            case "leaky_relu":
+                return emit("LeakyRelu", x, alpha=float(given["slope"]))
+            case "elu":
+                return emit("Elu", x, alpha=float(given["alpha"]))
+            case "mean" | "sum" | "max":
+                op = f"Reduce{node.op.capitalize()}"
+                return emit(op, x, given["axes"], keepdims=int(given["keep"]))
+            case "softmax" | "log_softmax":
+                return emit(node.op.title().replace("_", ""), x, axis=given["axis"])
+            case "permute":
+                return emit("Transpose", x, perm=given["axes"])
+            case "flatten" | "reshape":
+                return emit("Reshape", x, list(after))
+            case "unsqueeze":
+                return emit("Unsqueeze", x, [given["axis"]])
+            case "expand":
+                return emit("Expand", x, [abs(size) for size in given["shape"]])
+            case "slice":
+                bounds = given["start"], given.get("stop", 2**62), given["axis"], given["step"]
+                return emit("Slice", x, *([bound] for bound in bounds))
+            case "concat":
+                return emit("Concat", *inputs, axis=given["axis"])
+            case "pad":
+                return emit("Pad", x, given["before"] + given["after"], float(given["value"]))
+            case "max_pool" | "avg_pool":
+                window = {"kernel_shape": given["kernel"], "strides": given["stride"]}
+                if node.op == "max_pool":
+                    return emit("MaxPool", x, pads=given["padding"] * 2, **window)
+                pads = given["padding"] * 2
+                return emit("AveragePool", x, pads=pads, count_include_pad=1, **window)
+            case "embedding":
+                indices = emit("Cast", x, to=TensorProto.INT64)
+                return emit("Gather", self._find(node, "weight"), indices)
+            case "linear" | "conv":
+                return self._layer(node, inputs, before)
+            case "batch_norm" | "layer_norm" | "group_norm":
+                return self._norm(node, x, after)
+        return emit(_SAME[node.op], *inputs)
+
+    def _find(self, node: Node, key: str) -> Any:
+        layer = node.attributes.get("layer")
+        return None if layer is None else self._tensors.get(member(layer, key))
+
+    def _layer(self, node: Node, inputs: list[str], before: list[Shape]) -> str:
+        emit, given, x = self.emit, node.attributes, inputs[0]
+        weight = self._find(node, "weight")
+        shape = before[1] if weight is None else weight.shape
+        _, stride, padding, dilation = map(list, Geometry.of(node, shape[2:]))
+        if "padding_mode" in given:
+            x = emit("Pad", x, [0, 0, *padding] * 2, mode=PADDING_MODES[given["padding_mode"]])
+            padding = [0] * len(padding)
+
+        def product(weight: Any, bias: Array | None) -> str:
+            if node.op == "linear":
+                y = emit("MatMul", x, weight.T)
+                return y if bias is None else emit("Add", y, bias)
+            geometry = {"strides": stride, "pads": padding * 2, "dilations": dilation}
+            biases = [] if bias is None else [bias]
+            return emit("Conv", x, weight, *biases, group=given.get("groups", 1), **geometry)
+
+        total = product(inputs[1] if weight is None else weight, self._find(node, "bias"))
+        weights, biases, gates, links = (
+            self._find(node, f"dendrites.{key}") for key in ("weight", "bias", "gate", "links")
+        )
+        per_unit, signals = (-1, *[1] * (len(shape) - 2)), []  # type: Shape, list[str]
+        for k, activation in enumerate(given.get("dendrites", ())):
+            rows = slice(k * shape[0], (k + 1) * shape[0])
+            drive = product(weights[rows], None if biases is None else biases[rows])
+            for j, signal in enumerate(signals):
+                link = links[math.comb(k, 2) + j].reshape(per_unit)
+                drive = emit("Add", drive, emit("Mul", signal, link))
+            signals.append(emit(_SAME[activation], drive))
+            total = emit("Add", total, emit("Mul", signals[-1], gates[rows].reshape(per_unit)))
+        return total
+
+    def _norm(self, node: Node, x: str, shape: Shape) -> str:
+        emit, given, eps = self.emit, node.attributes, float(node.attributes["eps"])
+        per_unit = shape[-given["rank"] :] if "rank" in given else (-1, *[1] * (len(shape) - 2))
+        if node.op == "batch_norm":
+            x = emit("Sub", x, self._find(node, "running_mean").reshape(per_unit))
+            x = emit("Div", x, np.sqrt(self._find(node, "running_var") + eps).reshape(per_unit))
+        else:
+            length = math.prod(per_unit if "rank" in given else shape[1:]) // given.get("groups", 1)
+            rows = emit("Reshape", x, [-1, length])
+            rows = emit("LayerNormalization", rows, np.ones(length), epsilon=eps)
+            x = emit("Reshape", rows, list(shape))
+        for op, key in (("Mul", "weight"), ("Add", "bias")):
+            if (tensor := self._find(node, key)) is not None:
+                x = emit(op, x, tensor.reshape(per_unit))
+        return x

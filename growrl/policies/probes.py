@@ -1,0 +1,86 @@
+"""Finds what a network takes, and makes random batches of that form."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from growrl.format.signature import INPUT_DTYPES, Input, Signature, take_apart
+from growrl.surgery.calling import call, calling_convention, example_input, map_tensors, tensors_in
+from growrl.surgery.state import observing
+
+# Sizes that no other axis is likely to have, or a missing batch axis could pass for one.
+_TRIAL_SIZES = (2, 7)
+
+
+def signature_of(net: nn.Module) -> Signature | None:
+    """The first reading of the example on which the network runs; None if it is not all tensors."""
+    leaves, structure = take_apart(example_input(net))
+    if not is_plain(leaves, structure) or any(_dtype(leaf) not in INPUT_DTYPES for leaf in leaves):
+        return None
+    candidates = [
+        Signature(tuple(i), structure, calling_convention(net)) for i in _readings(leaves)
+    ]
+    return next((found for found in candidates if takes_batches(net, found)), candidates[0])
+
+
+def is_plain(leaves: list[Any], structure: Any) -> bool:
+    """Whether these are tensors alone, in containers that JSON can describe."""
+
+    def has_text_keys(node: Any) -> bool:
+        if isinstance(node, dict):
+            return all(isinstance(key, str) and has_text_keys(node[key]) for key in node)
+        return not isinstance(node, list) or all(map(has_text_keys, node))
+
+    all_tensors = all(isinstance(leaf, Tensor) and leaf.numel() for leaf in leaves)
+    return bool(leaves) and all_tensors and has_text_keys(structure)
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _readings(leaves: list[Tensor]) -> Iterator[list[Input]]:
+    """Batch first; batch second in recurrent states; and an example without a batch axis."""
+
+    def reading(leaf: Tensor, axis: int) -> Input:
+        return Input(_dtype(leaf), (*leaf.shape[:axis], *leaf.shape[axis + 1 :]), axis)
+
+    yield [reading(leaf, 0) for leaf in leaves]
+    yield [reading(leaf, int(at > 0 and leaf.ndim == 3)) for at, leaf in enumerate(leaves)]
+    yield [Input(_dtype(leaf), tuple(leaf.shape)) for leaf in leaves]
+
+
+def takes_batches(net: nn.Module, signature: Signature) -> bool:
+    """Whether the network gives one row of its first output for each observation."""
+    for size in _TRIAL_SIZES:
+        try:
+            with observing(net):
+                first = tensors_in(call(net, probe(net, signature, size)))[0]
+        except Exception:  # The user's forward may refuse a wrong guess in any way.
+            return False
+        if first.shape[:1] != (size,):
+            return False
+    return True
+
+
+def probe(net: nn.Module, signature: Signature, size: int) -> Any:
+    """A random batch laid out like the example, and the same every time."""
+    generator = torch.Generator().manual_seed(size)
+    parts = iter(signature.inputs)
+
+    def draw(example: Tensor) -> Tensor:
+        shape = next(parts).batched(size)
+        if example.is_floating_point():
+            # An example without negative numbers may stand for inputs that cannot have them.
+            sample = torch.randn if example.min() < 0 else torch.rand
+            values = sample(shape, generator=generator)
+        elif example.dtype == torch.bool:
+            values = torch.rand(shape, generator=generator) < 0.3
+        else:
+            high = 255 if example.dtype == torch.uint8 and example.ndim > 2 else int(example.max())
+            values = torch.randint(min(int(example.min()), 0), high + 1, shape, generator=generator)
+        return values.to(example.device, example.dtype)
+
+    return map_tensors(draw, example_input(net))

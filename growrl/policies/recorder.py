@@ -1,0 +1,159 @@
+"""Runs a network once and writes what it does on a tape."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from growrl.policies.rewrites import REWRITES
+from growrl.policies.tape import UNSUPPORTED, CaptureError, Tape
+from growrl.policies.translation import geometry, translate
+from growrl.surgery.calling import tensors_in
+from growrl.surgery.layers import dendrites_of, has_foreign_forward, is_stock
+from growrl.surgery.layouts import own_tensors
+
+_BRANCHES = "its forward reads a tensor's value into Python, as an `if` on a tensor does"
+_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+_READS |= {"__contains__", "equal", "allclose", "is_nonzero"}
+# These take only a shape and a dtype from their tensor.
+_FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+
+
+@contextmanager
+def recording(net: nn.Module, tape: Tape) -> Iterator[None]:
+    """Record on `tape`. This replaces the layers' `forward`, so the network must be borrowed."""
+    recorder = _Recorder(tape)
+    for name, module in net.named_modules():
+        if (layer := _as_layer(module)) is not None:
+            op, attributes = layer
+            if own_tensors(module):
+                attributes["layer"] = name
+            vars(module)["forward"] = recorder.as_one_node(module.forward, op, attributes)
+    with _ReadGuard(tape), recorder:
+        yield
+
+
+def _as_layer(module: nn.Module) -> tuple[str, dict[str, Any]] | None:
+    """The node that stands for a module of torch's own, or None to record its insides instead."""
+    hooked = any(isinstance(vars(module).get(key), Tensor) for key in ("weight", "bias"))
+    if has_foreign_forward(module) or hooked or nn.utils.parametrize.is_parametrized(module):
+        return None
+    if is_stock(module):
+        activations = [dendrite.activation for dendrite in dendrites_of(module)]
+        attributes: dict[str, Any] = {"dendrites": activations} if activations else {}
+        if not isinstance(module, nn.Conv1d | nn.Conv2d):
+            return "linear", attributes
+        pads = list(module._reversed_padding_repeated_twice)
+        if pads[::2] != pads[1::2]:
+            return None
+        attributes |= geometry(vars(module) | {"padding": pads[::-2]}, len(module.kernel_size))
+        if module.padding_mode != "zeros":
+            attributes["padding_mode"] = module.padding_mode
+        return "conv", attributes
+    if not type(module).forward.__module__.startswith("torch.nn."):
+        return None
+    if isinstance(module, nn.LayerNorm):
+        return "layer_norm", {"rank": len(module.normalized_shape), "eps": module.eps}
+    if isinstance(module, nn.GroupNorm):
+        return "group_norm", {"groups": module.num_groups, "eps": module.eps}
+    if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is not None:
+        return "batch_norm", {"eps": module.eps}
+    if isinstance(module, nn.Embedding) and module.max_norm is None:
+        return "embedding", {}
+    return None
+
+
+class _ReadGuard(TorchFunctionMode):
+    """Once a value is in Python, nothing shows what depends on it. So that ends the capture."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _READS and any(
+            map(self._tape.varies, tensors_in(args))
+        ):
+            raise CaptureError(_BRANCHES)
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+        self._paused = False
+        self._rewriting = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch imports its compiler, which takes seconds, only to switch it off.
+        return False
+
+    def as_one_node(
+        self, forward: Callable[[Tensor], Tensor], op: str, attributes: dict[str, Any]
+    ) -> Callable[[Tensor], Tensor]:
+        def recorded(input: Tensor) -> Tensor:
+            self._paused = True
+            try:
+                output = forward(input)
+                self._tape.add(op, [input], output, **attributes)
+            finally:
+                self._paused = False
+            return output
+
+        return recorded
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tape, kwargs = self._tape, kwargs or {}
+        name = func.overloadpacket.__name__.removesuffix("_")
+        tensors = tensors_in([args, kwargs])
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name
+        if self._paused or name in _FILLS or not (is_random or any(map(tape.knows, tensors))):
+            return func(*args, **kwargs)
+        # A rewrite calls operations that torch has not yet reduced to its basic ones.
+        with self:
+            if (
+                self._rewriting
+                and (reduced := func.decompose(*args, **kwargs)) is not NotImplemented
+            ):
+                return reduced
+        # Before the operation runs, since it may overwrite a constant.
+        for tensor in tensors:
+            tape.value(tensor)
+        given = _arguments(func, args, kwargs)
+        rewritten = None
+        if name in REWRITES and "out" not in given:
+            self._rewriting += 1
+            with self:
+                rewritten = REWRITES[name](*given.values())
+            self._rewriting -= 1
+        result = func(*args, **kwargs)
+        results = tensors_in(result)
+        if not results and any(map(tape.varies, tensors)):
+            raise CaptureError(_BRANCHES)
+        if rewritten is not None:
+            done = len(tensors_in(rewritten))
+            for source, tensor in zip(tensors_in(rewritten), results, strict=False):
+                tape.alias(source, tensor)
+        else:
+            done = int(bool(results) and not is_random and translate(tape, name, given, result))
+        reason = f"its forward uses {name.strip('_')!r} in a way that the graph cannot express"
+        for tensor in results[done:]:
+            cause = "its forward draws random numbers even in eval mode" if is_random else reason
+            tape.add(UNSUPPORTED, tensors, tensor, reason=cause)
+        return result
+
+
+def _arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of the call by name, in the schema's order."""
+    return {
+        argument.name: args[at]
+        if at < len(args)
+        else kwargs.get(argument.name, argument.default_value)
+        for at, argument in enumerate(func._schema.arguments)
+    }

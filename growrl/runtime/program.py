@@ -1,0 +1,52 @@
+"""A graph made ready to run: a list of numpy calls, with all that is constant already computed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from growrl.format.encoding import Array
+from growrl.format.graph import Graph
+from growrl.format.shapes import infer_shapes
+from growrl.format.signature import Signature
+from growrl.runtime.operations import Function, prepare
+
+
+class Program:
+    """Maps float32 inputs to the graph's outputs. It keeps no state, so threads can share it."""
+
+    def __init__(self, graph: Graph, signature: Signature, tensors: Mapping[str, Array]) -> None:
+        stored = {name: tensor.shape for name, tensor in tensors.items()}
+        shapes = infer_shapes(graph, signature, stored, batch=1)
+        constants: dict[int, Array] = {}
+        steps = []
+        with np.errstate(all="ignore"):
+            for target, node in enumerate(graph.nodes, len(signature.inputs)):
+                function = prepare(node, [shapes[source] for source in node.inputs], tensors)
+                if all(source in constants for source in node.inputs):
+                    constants[target] = function(*(constants[source] for source in node.inputs))
+                else:
+                    steps.append((target, function, node.inputs))
+        last_use = {source: target for target, _, sources in steps for source in sources}
+        needed = {*last_use, *graph.outputs}
+        self._start = [
+            constants.get(value) if value in needed else None
+            for value in range(len(signature.inputs), len(shapes))
+        ]
+        # A result takes the slot of a first input that nothing else needs, which frees that array.
+        slots = list(range(len(shapes)))
+        self._steps: list[tuple[int, Function, int, list[int]]] = []
+        for target, function, (first, *others) in steps:
+            if last_use[first] == target and first not in graph.outputs:
+                slots[target] = slots[first]
+            self._steps.append((slots[target], function, slots[first], [slots[n] for n in others]))
+        self._outputs = [slots[output] for output in graph.outputs]
+
+    def __call__(self, inputs: list[Array]) -> list[Array]:
+        values: list[Any] = inputs + self._start
+        for target, function, first, others in self._steps:
+            if others:
+                values[target] = function(values[first], *[values[other] for other in others])
+            else:
+                values[target] = function(values[first])
+        return [values[output] for output in self._outputs]
