@@ -7,14 +7,23 @@ Only gradual steps have instalments, and only growing ones a growth phase.
 
 from collections.abc import Mapping
 
-from growrl.tracking import pacing
+from growrl.tracking.clock import Clock
 from growrl.tracking.decisions import Decision, Event, Kind, Phase
+from growrl.tracking.pacing import Stage
 from growrl.tracking.plan import Task, make_tasks
-from growrl.tracking.progress import Attempt, NothingToDoError, Order, Progress, Subject
+from growrl.tracking.progress import (
+    Attempt,
+    NothingToDoError,
+    NotYetError,
+    Order,
+    Progress,
+    Subject,
+)
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import History, Level, Score
 from growrl.tracking.verdicts import Verdict, change, judge_cut, judge_growth, oriented
 
+_CHANGES = ("restructure", "switch", "rollback")
 _FORCED = "forced by the caller"
 _DEADLINE = "the deadline for target_parameters has come"
 _SPENT = "the budget is spent"
@@ -28,8 +37,11 @@ class PhaseMachine:
     ) -> None:
         self.schedule, self.subject = schedule, subject
         self.tasks = make_tasks(schedule, student_sizes or {})
-        self.state = Progress(complete=not self.tasks)
         self._binding = next((i for i, task in enumerate(self.tasks) if task.binding), None)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.state = Progress(complete=not self.tasks)
         if self.tasks:
             self._pace("waiting")
 
@@ -41,18 +53,24 @@ class PhaseMachine:
         """Take one validation's score, and act on it."""
         state = self.state
         state.validation += 1
-        earlier = len(state.unreported)
+        earlier = len(state.decisions)
+        settings = self.schedule if state.complete else self._task.step
+        state.history.add(
+            Score(oriented(score.mean, self.schedule), score.variance),
+            warmup=settings.warmup,
+            window=self.schedule.window,
+            min_gain=settings.min_gain,
+        )
         if not state.complete:
-            state.history.add(
-                Score(oriented(score.mean, self.schedule), score.variance),
-                warmup=self._task.step.warmup,
-                window=self.schedule.window,
-                min_gain=self._task.step.min_gain,
-            )
             self._decide(force)
-        decisions, state.unreported = tuple(state.unreported), []
-        changed = any(d.kind in ("restructure", "switch", "rollback") for d in decisions[earlier:])
-        return Event(changed, state.complete, decisions)
+        changed = any(decision.kind in _CHANGES for decision in state.decisions[earlier:])
+        news, state.reported = tuple(state.decisions[state.reported :]), len(state.decisions)
+        return Event(changed, state.complete, news)
+
+    def branch_from(self, other: Progress) -> None:
+        """Begin the plan anew, with the latest scores of another run as the level so far."""
+        self._reset()
+        self.state.history = other.history
 
     def changed_by_hand(self, operation: str, *, resized: bool) -> None:
         """Record an outside operation. A new size ends the open try, lest a rollback undo it."""
@@ -73,16 +91,20 @@ class PhaseMachine:
     def _task(self) -> Task:
         return self.tasks[self.state.task]
 
+    @property
+    def _clock(self) -> Clock:
+        return Clock(self.schedule, self.tasks[self.state.task :], self.state)
+
     def _decide(self, force: bool) -> None:
         state, budget = self.state, self.schedule.budget
         spent = budget is not None and state.validation >= budget
-        if self._at_deadline():
+        if self._clock.at_deadline():
             self._go_to_target()
         elif spent and not (state.attempt and state.stage == "instalments"):
             self._give_verdict(_SPENT)
         elif state.stage == "instalments":
             self._continue_instalments(at_once=force or spent)
-        elif cause := (_FORCED if force else self._trigger()):
+        elif cause := (_FORCED if force else self._clock.trigger()):
             if state.stage == "growth":
                 self.subject.release()
                 self._enter("trial")
@@ -94,52 +116,26 @@ class PhaseMachine:
         if spent and not state.complete:
             self._wrap_up()
 
-    def _trigger(self) -> str | None:
-        """Why the phase ends now, if it does."""
-        state, step = self.state, self._task.step
-        age = state.validation - state.since
-        if step.trigger == "never":
-            return None
-        if state.ready:
-            return "going on from the restored network"
-        if step.trigger == "plateau" and state.history.stale >= self._patience():
-            return f"no improvement in {_validations(state.history.stale)}"
-        if first := self._awaited():
-            if state.validation >= first:
-                return f"scheduled for validation {first}"
-        elif step.trigger == "fixed" and age >= step.every:
-            return f"scheduled after {_validations(step.every)}"
-        elif self.schedule.cap_phases and state.first_phase and age >= state.first_phase:
-            return f"the phase is as long as the first one, {_validations(state.first_phase)}"
-        if state.due is not None and state.validation >= state.due:
-            return f"the phase has had its share of the budget, {_validations(age)}"
-        return None
-
-    def _awaited(self) -> int | None:
-        """The validation that the task is waiting for, if it names one."""
-        state = self.state
-        untried = state.stage == "waiting" and not state.kept and not state.failures
-        return self._task.first if untried else None
-
-    def _patience(self) -> int:
-        step = self._task.step
-        return (self.state.stage == "growth" and step.growth_patience) or step.patience
-
     def _level(self) -> Level:
-        return self.state.history.level(window=self.schedule.window, patience=self._patience())
+        return self.state.history.level(
+            window=self.schedule.window, patience=self._clock.patience()
+        )
 
     def _start(self, cause: str) -> None:
         """Begin the task, or the first after it that has something to do and is due."""
         state, task = self.state, self._task
         binding = task.binding and self._over_target()
         state.ready = False
+        kind: Kind = "restructure"
         try:
             if task.binding and not binding and task.step.network is None:
                 raise NothingToDoError("the network already meets target_parameters")
-            stages, interval = self._instalments(task, binding)
+            stages, interval = self._clock.instalments(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
             self.subject.begin()
             done = self.subject.apply(self._order(1))
+        except NotYetError as obstacle:
+            kind, done = "skip", str(obstacle)
         except NothingToDoError as obstacle:
             if state.attempt:
                 self.subject.keep()
@@ -148,21 +144,9 @@ class PhaseMachine:
             self._next_task()
             self._carry_on(cause)
             return
-        state.first_phase = state.first_phase or state.validation
+        state.first_phase = state.first_phase or state.history.seen
         tries = f" (try {state.failures + 1} of {task.step.tries})" if state.failures else ""
-        self._applied(1, f"{cause}; {done}{tries}")
-
-    def _instalments(self, task: Task, binding: bool) -> tuple[int, int]:
-        """How many there will be, and how far apart."""
-        stages, interval = task.stages, task.step.stage_every
-        room = self._allowance("instalments") if stages > 1 else None
-        if binding and (end := pacing.deadline(self.schedule)) is not None:
-            left = max(end - self.state.validation, 0)
-            room = left if room is None else min(room, left)
-        if room is None or stages == 1:
-            return stages, interval
-        interval = max(1, min(interval, room // (stages - 1)))
-        return min(stages, room // interval + 1), interval
+        self._applied(1, f"{cause}; {done}{tries}", kind)
 
     def _order(self, stage: int) -> Order:
         state, schedule = self.state, self.schedule
@@ -201,8 +185,8 @@ class PhaseMachine:
         if task.holds:
             self._record("switch", "only the new parameters train")
         if task.lesson and stage == attempt.stages:
-            done = self.subject.apply(Order(task.lesson, failures=self.state.failures))
-            self._record("restructure", done, "distill")
+            lesson = Order(task.lesson, stage + 1, stage + 1, self.state.failures)
+            self._record("restructure", self.subject.apply(lesson), "distill")
 
     def _end_trial(self, cause: str) -> None:
         state, task = self.state, self.state.task
@@ -219,7 +203,7 @@ class PhaseMachine:
         """Start the next task now, unless it has a trigger of its own that has yet to fire."""
         if self._wait():
             at_once = again or self._task.follows or cause in (_FORCED, _DEADLINE)
-            if fired := (cause if at_once else self._trigger()):
+            if fired := (cause if at_once else self._clock.trigger()):
                 self._start(fired)
 
     def _give_verdict(self, cause: str) -> bool:
@@ -266,23 +250,13 @@ class PhaseMachine:
         if state.failures >= task.step.tries:
             self._record("skip", f"out of tries ({task.step.tries})")
             self._next_task()
-        elif not pacing.fits(self._ahead("waiting", wait=1), state.validation, self.schedule):
+        elif not self._clock.can_retry():
             self._record("skip", "the budget leaves no time for another try")
             self._next_task()
 
     def _over_target(self) -> bool:
         target = self.schedule.target_parameters
         return target is not None and self.subject.parameters() > target
-
-    def _at_deadline(self) -> bool:
-        """Whether the cut to the target has to begin now."""
-        state, end = self.state, pacing.deadline(self.schedule)
-        if end is None or self._binding is None or state.task > self._binding:
-            return False
-        if state.task == self._binding and state.attempt:
-            return False
-        gradual = min(self.tasks[self._binding].stages - 1, end // 4)
-        return state.validation >= end - gradual
 
     def _go_to_target(self) -> None:
         state = self.state
@@ -314,37 +288,17 @@ class PhaseMachine:
             self._record("complete", "the plan has no more steps")
         return not state.complete
 
-    def _enter(self, stage: pacing.Stage) -> None:
+    def _enter(self, stage: Stage) -> None:
         self.state.history, self.state.since = History(), self.state.validation
         self._pace(stage)
 
-    def _pace(self, stage: pacing.Stage) -> None:
+    def _pace(self, stage: Stage) -> None:
         self.state.stage = stage
-        allowed = self._allowance(stage)
+        allowed = self._clock.allowance(stage)
         self.state.due = None if allowed is None else self.state.validation + allowed
-
-    def _allowance(self, stage: pacing.Stage) -> int | None:
-        state, step = self.state, self._task.step
-        wait = None
-        if state.ready:
-            wait = 1
-        elif step.trigger == "fixed" and not self._awaited():
-            wait = max(state.since + step.every - state.validation, 0)
-        return pacing.allowance(self._ahead(stage, wait), state.validation, self.schedule)
-
-    def _ahead(self, stage: pacing.Stage, wait: int | None) -> list[pacing.Stretch]:
-        state = self.state
-        if self.schedule.budget is None:
-            return []
-        tasks = self.tasks[state.task :]
-        return pacing.ahead(tasks, stage, kept=state.kept, wait=wait, now=state.validation)
 
     def _record(self, kind: Kind, reason: str, step: str | None = None) -> None:
         state = self.state
         step = step or (None if kind == "complete" else self._task.name)
         size = self.subject.parameters()
-        state.unreported.append(Decision(kind, step, reason, state.validation, self.phase, size))
-
-
-def _validations(count: int) -> str:
-    return f"{count} validation{'' if count == 1 else 's'}"
+        state.decisions.append(Decision(kind, step, reason, state.validation, self.phase, size))

@@ -30,6 +30,10 @@ class NothingToDoError(Exception):
     """An order cannot change the network, and has not. The message says why."""
 
 
+class NotYetError(NothingToDoError):
+    """As `NothingToDoError`, but a later instalment may find something to do."""
+
+
 class Subject(Protocol):
     """What the machine acts on."""
 
@@ -82,7 +86,9 @@ class Progress:
     history: History = field(default_factory=History)
     attempt: Attempt | None = None
     uncut: Level | None = None
-    unreported: list[Decision] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    reported: int = 0
+    """How many of the decisions have been in an event."""
 
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = _PROGRESS.dump_python(self, mode="json")

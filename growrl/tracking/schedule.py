@@ -1,7 +1,7 @@
 """What to do to a network, when, and within which limits. Time is counted in validations."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -30,61 +30,65 @@ class StepSettings(Options):
 
     trigger: Literal["plateau", "fixed", "never"] = "plateau"
     """What ends a phase: no more improvement, a count of validations, or only `force=True`."""
-    patience: Count = Field(10, ge=1)
+    patience: Count = Field(default=10, ge=1)
     """Validations without improvement that make a plateau."""
-    growth_patience: Count | None = Field(None, ge=0)
+    growth_patience: Count | None = Field(default=None, ge=0)
     """Patience of a growth phase (none: as `patience`). 0 skips the phase: nothing is held."""
-    warmup: Count = Field(2, ge=0)
+    warmup: Count = Field(default=2, ge=0)
     """Validations after each switch that do not count towards a plateau."""
-    every: Count = Field(10, ge=1)
+    every: Count = Field(default=10, ge=1)
     """Validations between switches under the fixed trigger."""
-    first: Count | None = Field(None, ge=1)
+    first: Count | None = Field(default=None, ge=1)
     """The validation of the first switch under the fixed trigger (none: `every`)."""
 
-    tolerance: float = Field(0.05, ge=0)
+    tolerance: float = Field(default=0.05, ge=0)
     """The share of the score before any pruning that all prunings together may lose."""
-    min_gain: float = Field(0.0, ge=0)
+    min_gain: float = Field(default=0.0, ge=0)
     """The share of the score by which it must rise, beyond noise, to count as improved."""
-    tries: Count = Field(2, ge=1)
+    tries: Count = Field(default=2, ge=1)
     """Attempts at a step before the plan moves on without it."""
-    repeats: Count = Field(1, ge=1)
+    repeats: Count = Field(default=1, ge=1)
     """Times that a step is applied in a row, for as long as it is kept."""
-    lr_restart: float | None = Field(1.0, gt=0)
+    lr_restart: float | None = Field(default=1.0, gt=0)
     """Learning rate after a restructuring, as a share of the initial one (none: carry on)."""
-    retry_lr_factor: float = Field(0.5, gt=0, le=1)
-    """Each new try of a step multiplies the learning rate by this."""
+    retry_lr_factor: float = Field(default=0.5, gt=0, le=1)
+    """Each new try multiplies the learning rate by this (and a cut goes half as deep)."""
 
     layers: Annotated[tuple[str, ...] | None, BeforeValidator(_split_names)] = None
     """The layers to change, by name (none: chosen automatically)."""
     placement: Literal["best", "all"] = "best"
-    """Without `layers`, grow the layer that gains most per parameter (needs a loss), or all."""
-    candidates: Count = Field(4, ge=1, le=256)
+    """Grow where a loss shows the most gain per parameter, or all layers from a random start."""
+    candidates: Count = Field(default=4, ge=1, le=256)
     """Random starts tried for new dendrites or units; the best is used (needs a loss)."""
-    activation: Literal["sigmoid", "tanh", "relu", "softsign"] = "sigmoid"
+    activation: Literal["sigmoid", "tanh", "relu", "softsign"] = "tanh"
     """The nonlinearity of new dendrites."""
-    widen_ratio: float = Field(0.25, gt=0, le=16)
-    """New units in a widened layer, as a share of those it has (at least one)."""
+    units: Count | None = Field(default=None, ge=1)
+    """New units or channels in a widened layer (none: a quarter more)."""
 
-    prune_ratio: float = Field(0.5, gt=0, lt=1)
+    prune_ratio: float = Field(default=0.5, gt=0, lt=1)
     """The share of units that a prune step removes, unless it cuts to `target_parameters`."""
     criterion: Literal["magnitude", "taylor", "activation"] = "magnitude"
     """How units are ranked for pruning; activation needs batches, taylor also a loss."""
-    sparsity: float = Field(0.9, gt=0, lt=1)
+    prune_what: Literal["units", "dendrites"] = "units"
+    """Whether a prune step removes units and channels, or whole dendrites."""
+    sparsity: float = Field(default=0.9, gt=0, lt=1)
     """The share of weights that a sparsify step masks, unless it cuts to `target_parameters`."""
-    stages: Count | None = Field(None, ge=1, le=10_000)
+    stages: Count | None = Field(default=None, ge=1, le=10_000)
     """Instalments of a prune, sparsify, rewire or recycle step (none: sparsify 8, others 1)."""
-    stage_every: Count = Field(1, ge=1)
+    stage_every: Count = Field(default=1, ge=1)
     """Validations between instalments."""
-    rewire_ratio: float = Field(0.1, gt=0, lt=1)
+    rewire_ratio: float = Field(default=0.1, gt=0, lt=1)
     """The share of a sparse layer's weights that rewiring moves."""
-    dormant_threshold: float = Field(0.025, ge=0, lt=1)
+    dormant_threshold: float = Field(default=0.025, ge=0, lt=1)
     """A unit is recycled when its mean activity is at most this share of its layer's mean."""
 
-    distill_steps: Count = Field(4000, ge=1)
-    """Batches on which a student is taught."""
-    distill_lr: float = Field(6e-3, gt=0)
-    """The peak learning rate of distillation."""
-    temperature: float = Field(0.02, gt=0)
+    distill_steps: Count = Field(default=4000, ge=1)
+    """Gradient steps of distillation."""
+    distill_states: Count = Field(default=50_000, ge=1)
+    """States drawn from `batches` to teach on."""
+    distill_lr: float | None = Field(default=None, gt=0)
+    """The peak learning rate of distillation (none: chosen to suit the student)."""
+    temperature: float = Field(default=0.02, gt=0)
     """The teacher's values are divided by this before the softmax."""
 
 
@@ -132,23 +136,27 @@ class Schedule(StepSettings):
     """The steps, in order: dendrites, widen, prune, sparsify, rewire, recycle, distill."""
     mode: Literal["max", "min"] = "max"
     """Whether a higher or a lower score is better."""
-    window: Count = Field(7, ge=1, le=10_000)
+    window: Count = Field(default=7, ge=1, le=10_000)
     """Validations averaged into a smoothed score."""
-    confidence: float = Field(0.95, ge=0.5, lt=1)
+    confidence: float = Field(default=0.95, ge=0.5, lt=1)
     """How sure a verdict must be that a gain, or a loss, is not noise (one-sided)."""
     cap_phases: bool = False
     """Keep later phases no longer than the first normal phase."""
 
-    max_dendrites: Count = Field(4, ge=0)
+    max_dendrites: Count = Field(default=4, ge=0)
     """The most dendrites on one layer."""
-    max_parameters: Count | None = Field(None, ge=1)
+    max_parameters: Count | None = Field(default=None, ge=1)
     """Growth never takes the network past this size."""
-    target_parameters: Count | None = Field(None, ge=1)
+    target_parameters: Count | None = Field(default=None, ge=1)
     """A binding size: the plan's last cut goes down to it and is never rolled back."""
-    deadline: float = Field(0.7, gt=0, le=1)
+    deadline: float = Field(default=0.7, gt=0, le=1)
     """The share of `budget` by which `target_parameters` is met, by force if need be."""
-    budget: Count | None = Field(None, ge=1)
+    budget: Count | None = Field(default=None, ge=1)
     """Validations in the whole run. With it, phases are cut short so that the plan fits."""
+
+    if TYPE_CHECKING:
+        # Type checkers would otherwise refuse the short forms, such as a list of names for `plan`.
+        def __init__(self, /, **values: Any) -> None: ...
 
     def settings(self, step: Step) -> Step:
         """`step` with every setting filled in from this schedule, where it has none of its own."""

@@ -1,0 +1,1 @@
+"""Adapters that put the tracker into other libraries' training loops."""

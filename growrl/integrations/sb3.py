@@ -1,0 +1,219 @@
+"""The tracker on Stable-Baselines3's own DQN, as a callback."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from growrl import surgery
+from growrl.errors import GrowrlError, missing_extra
+from growrl.options import parse_count
+from growrl.tracking.schedule import Schedule
+from growrl.tracking.tracker import Tracker
+
+try:
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.monitor import Monitor
+    from stable_baselines3.common.utils import get_parameters_by_name
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
+    from stable_baselines3.dqn.policies import QNetwork
+except ImportError as error:
+    raise missing_extra("The Stable-Baselines3 callback", "sb3") from error
+
+__all__ = ["TrackerCallback"]
+
+_BATCH_SIZE = 256
+# Keeps the validation episodes apart from those that the model's own seed gives to training.
+_VALIDATION_SEEDS = 1_000_000
+
+
+class _Batch(NamedTuple):
+    inputs: Any
+    transitions: Any
+
+
+@dataclass
+class _ScaledRate:
+    """SB3 sets the rate before every update, so the tracker's changes go in as a factor."""
+
+    schedule: Callable[[float], float]
+    factor: float = 1.0
+
+    def __call__(self, progress_remaining: float) -> float:
+        return self.factor * self.schedule(progress_remaining)
+
+
+class TrackerCallback(BaseCallback):
+    """Validates a `DQN` as it learns, and restructures its Q-network as `schedule` says.
+
+    Args:
+        schedule: Without a `budget`, it gets the number of validations in the first `learn` call.
+        validation_env: An environment that training does not use. Its episodes must end.
+        validate_every: Timesteps between validations, counted from `learning_starts`.
+        episodes: Greedy episodes in one validation.
+        resume_from: A file from `callback.tracker.save`, to load into a fresh model.
+        verbose: 1 prints each decision with its reason.
+    """
+
+    model: DQN
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        validation_env: gym.Env[Any, Any] | VecEnv,
+        *,
+        validate_every: int = 10_000,
+        episodes: int = 10,
+        resume_from: str | os.PathLike[str] | None = None,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(verbose)
+        if not isinstance(schedule, Schedule) or not isinstance(validation_env, gym.Env | VecEnv):
+            raise GrowrlError("Pass a growrl.Schedule, then an environment for validation.")
+        self._schedule, self._resume_from = schedule, resume_from
+        self._every = _positive("validate_every", validate_every)
+        self._episodes = _positive("episodes", episodes)
+        self._env: VecEnv = (
+            validation_env
+            if isinstance(validation_env, VecEnv)
+            else DummyVecEnv([lambda: Monitor(validation_env)])
+        )
+        self._tracker: Tracker | None = None
+
+    @property
+    def tracker(self) -> Tracker:
+        """For `best_network()`, `decisions` and `save`. It exists once `learn` has begun."""
+        if self._tracker is None:
+            raise GrowrlError("There is no tracker yet. Call model.learn(..., callback=callback).")
+        return self._tracker
+
+    def _on_training_start(self) -> None:
+        model = self.model
+        if not isinstance(model, DQN):
+            raise GrowrlError(f"TrackerCallback works with DQN, not with {type(model).__name__}.")
+        # SB3 counts timesteps in whole steps of all its environments.
+        self._last = max(model.num_timesteps, model.learning_starts // model.n_envs * model.n_envs)
+        if self._tracker is None:
+            self._attach()
+        elif model.policy.optimizer is not self._tracker.optimizer:
+            raise GrowrlError("This callback belongs to another model. Make one for each.")
+
+    def _attach(self) -> None:
+        model, policy, schedule = self.model, self.model.policy, self._schedule
+        if schedule.budget is None:
+            stride = -(-self._every // model.n_envs) * model.n_envs
+            budget = (model._total_timesteps - self._last) // stride
+            if budget < 1:
+                raise GrowrlError(
+                    "This run ends before its first validation. Lower validate_every "
+                    f"({self._every:,}) or learning_starts ({model.learning_starts:,})."
+                )
+            schedule = schedule.replace(budget=budget)
+        assert model._last_obs is not None
+        example, _ = policy.obs_to_tensor(model._last_obs)
+        for net in (model.q_net, model.q_net_target):
+            if not surgery.is_wrapped(net):
+                surgery.wrap(net, example)
+        own = model.lr_schedule
+        self._rate = _ScaledRate(own.schedule if isinstance(own, _ScaledRate) else own)
+        tracker = Tracker(
+            model.q_net,
+            schedule,
+            optimizer=self._build_optimizer,
+            followers=[model.q_net_target],
+            batches=self._sample,
+            loss=self._loss,
+            student=self._build_student,
+            seed=model.seed,
+        )
+        if self._resume_from is None:
+            tracker.optimizer.state.update(policy.optimizer.state)
+        else:
+            tracker.load(self._resume_from)
+        self._tracker, policy.optimizer, model.lr_schedule = tracker, tracker.optimizer, self._rate
+        self._env.seed(_VALIDATION_SEEDS + (model.seed or 0))
+        self._take_over_changes()
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps - self._last >= self._every:
+            self._last = self.num_timesteps
+            self._validate()
+        return True
+
+    def _validate(self) -> None:
+        if self.model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(self.training_env, self._env)
+        returns, _ = evaluate_policy(
+            self.model, self._env, self._episodes, return_episode_rewards=True, warn=False
+        )
+        assert isinstance(returns, list)
+        for group in self.tracker.optimizer.param_groups:
+            group["lr"] = self._rate.factor * self._rate.schedule(1.0)
+        event = self.tracker.add_validation_score(returns)
+        self._take_over_changes()
+        self.logger.record("eval/episodic_return", sum(returns) / len(returns))
+        self.logger.record("size/parameters", surgery.count_parameters(self.model.q_net))
+        self.logger.record("phase/growth", int(self.tracker.phase == "growth"))
+        if self.verbose:
+            for decision in event.decisions:
+                print(f"timestep {self.num_timesteps:,}, {decision}")
+
+    def _take_over_changes(self) -> None:
+        model, initial = self.model, self._rate.schedule(1.0)
+        # A schedule that warms up from zero has no initial rate to take a share of.
+        if initial:
+            self._rate.factor = self.tracker.optimizer.param_groups[0]["lr"] / initial
+        # SB3 keeps its own references to the running statistics, which a restructuring replaces.
+        model.batch_norm_stats = get_parameters_by_name(model.q_net, ["running_"])
+        model.batch_norm_stats_target = get_parameters_by_name(model.q_net_target, ["running_"])
+
+    def _build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        policy = self.model.policy
+        options = {"lr": self._rate.schedule(1.0), **policy.optimizer_kwargs}
+        return policy.optimizer_class(parameters, **options)
+
+    def _build_student(self, name: str) -> nn.Module:
+        policy = self.model.policy
+        widths = [int(width) for width in re.findall(r"\d+", name)]
+        well_formed = re.fullmatch(r"mlp:[1-9]\d*(x[1-9]\d*)*", name)
+        if not well_formed or len(widths) != len(policy.net_arch):
+            own = "x".join(map(str, policy.net_arch))
+            raise GrowrlError(
+                f"Name the student by its hidden widths, as many as in 'mlp:{own}', not {name!r}."
+            )
+        arguments = policy._update_features_extractor(policy.net_args, features_extractor=None)
+        arguments["net_arch"] = widths
+        return QNetwork(**arguments)
+
+    def _sample(self) -> _Batch:
+        replay = self.model.replay_buffer
+        assert replay is not None
+        transitions = replay.sample(_BATCH_SIZE, env=self.model.get_vec_normalize_env())
+        return _Batch(transitions.observations, transitions)
+
+    def _loss(self, net: nn.Module, batch: _Batch) -> Tensor:
+        """The loss that SB3's DQN trains on."""
+        data = batch.transitions
+        discounts = getattr(data, "discounts", None)
+        with torch.no_grad():
+            future = self.model.q_net_target(data.next_observations).amax(1, keepdim=True)
+            future *= self.model.gamma if discounts is None else discounts
+        chosen = net(batch.inputs).gather(1, data.actions.long())
+        return nn.functional.smooth_l1_loss(chosen, data.rewards + (1 - data.dones) * future)
+
+
+def _positive(name: str, value: object) -> int:
+    try:
+        count = parse_count(value)
+    except ValueError as error:
+        raise GrowrlError(f"{name}: {error}.") from None
+    if count < 1:
+        raise GrowrlError(f"{name} must be at least 1, not {value!r}.")
+    return count

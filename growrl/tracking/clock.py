@@ -1,0 +1,95 @@
+"""When things are due: the triggers, the deadline, and what the budget allows."""
+
+from dataclasses import dataclass
+
+from growrl.tracking import pacing
+from growrl.tracking.plan import Task
+from growrl.tracking.progress import Progress
+from growrl.tracking.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Reads the machine's state and changes nothing. `tasks` are those that remain."""
+
+    schedule: Schedule
+    tasks: tuple[Task, ...]
+    state: Progress
+
+    @property
+    def _task(self) -> Task:
+        return self.tasks[0]
+
+    def trigger(self) -> str | None:
+        """Why the phase ends now, if it does."""
+        state, step = self.state, self._task.step
+        age = state.validation - state.since
+        if step.trigger == "never":
+            return None
+        if state.ready:
+            return "going on from the restored network"
+        if step.trigger == "plateau" and state.history.stale >= self.patience():
+            return f"no improvement in {_validations(state.history.stale)}"
+        if first := self._awaited():
+            if state.validation >= first:
+                return f"scheduled for validation {first}"
+        elif step.trigger == "fixed" and age >= step.every:
+            return f"scheduled after {_validations(step.every)}"
+        elif self.schedule.cap_phases and state.first_phase and age >= state.first_phase:
+            return f"the phase is as long as the first one, {_validations(state.first_phase)}"
+        if state.due is not None and state.validation >= state.due:
+            return f"the phase has had its share of the budget, {_validations(age)}"
+        return None
+
+    def _awaited(self) -> int | None:
+        """The validation that the task is waiting for, if it names one."""
+        state = self.state
+        untried = state.stage == "waiting" and not state.kept and not state.failures
+        return self._task.first if untried else None
+
+    def patience(self) -> int:
+        step = self._task.step
+        return (self.state.stage == "growth" and step.growth_patience) or step.patience
+
+    def instalments(self, binding: bool) -> tuple[int, int]:
+        """How many there will be, and how far apart."""
+        stages, interval = self._task.stages, self._task.step.stage_every
+        room = self.allowance("instalments") if stages > 1 else None
+        if binding and (end := pacing.deadline(self.schedule)) is not None:
+            left = max(end - self.state.validation, 0)
+            room = left if room is None else min(room, left)
+        if room is None or stages == 1:
+            return stages, interval
+        interval = max(1, min(interval, room // (stages - 1)))
+        return min(stages, room // interval + 1), interval
+
+    def allowance(self, stage: pacing.Stage) -> int | None:
+        """The most validations that the budget gives to `stage`, if it begins now."""
+        state, step = self.state, self._task.step
+        wait = None
+        if state.ready:
+            wait = 1
+        elif step.trigger == "fixed" and not self._awaited():
+            wait = max(state.since + step.every - state.validation, 0)
+        return pacing.allowance(self._ahead(stage, wait), state.validation, self.schedule)
+
+    def _ahead(self, stage: pacing.Stage, wait: int | None) -> list[pacing.Stretch]:
+        state = self.state
+        if self.schedule.budget is None:
+            return []
+        return pacing.ahead(self.tasks, stage, kept=state.kept, wait=wait, now=state.validation)
+
+    def can_retry(self) -> bool:
+        return pacing.fits(self._ahead("waiting", wait=1), self.state.validation, self.schedule)
+
+    def at_deadline(self) -> bool:
+        """Whether the cut to the target has to begin now."""
+        end = pacing.deadline(self.schedule)
+        cut = next((task for task in self.tasks if task.binding), None)
+        if end is None or cut is None or (cut is self._task and self.state.attempt):
+            return False
+        return self.state.validation >= end - min(cut.stages - 1, end // 4)
+
+
+def _validations(count: int) -> str:
+    return f"{count} validation{'' if count == 1 else 's'}"

@@ -1,0 +1,67 @@
+"""The best networks seen so far: the one to export, and the one to teach from."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from growrl import surgery
+
+
+class Record(NamedTuple):
+    """A network as it was at one validation. A higher `merit` is better."""
+
+    merit: float
+    validation: int
+    parameters: int
+    network: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Records:
+    """Immutable, so that undoing a change is keeping the old value."""
+
+    kept: Record | None = None
+    """The best of the structure that was last kept."""
+    trial: Record | None = None
+    """The best of the structure that awaits its verdict."""
+    teacher: Record | None = None
+    """The best of any structure."""
+
+    def offer(
+        self, net: nn.Module, merit: float, validation: int, *, on_trial: bool, teaching: bool
+    ) -> "Records":
+        """Enter `net` wherever it is at least as good as the holder."""
+        slots = ["trial" if on_trial else "kept", *(["teacher"] if teaching else [])]
+        won = [slot for slot in slots if (old := getattr(self, slot)) is None or merit >= old.merit]
+        records = self if teaching else replace(self, teacher=None)
+        if not won:
+            return records
+        record = Record(merit, validation, surgery.count_parameters(net), surgery.capture(net))
+        return replace(records, **dict.fromkeys(won, record))
+
+    def after_keeping(self, parameters: int, target: int | None) -> "Records":
+        """The trial's structure stays. An older network competes on only if it is as small."""
+        old = self.kept
+        rivals = [self.trial] if self.trial else []
+        if old and (old.parameters == parameters or (target and old.parameters < parameters)):
+            rivals.append(old)
+        return replace(self, kept=max(rivals, key=lambda r: r.merit, default=None), trial=None)
+
+    def best(self, target: int | None) -> Record | None:
+        """A network on trial counts only if it meets a target that the kept one misses."""
+        if target is None:
+            return self.kept
+        return next((r for r in (self.kept, self.trial) if r and r.parameters <= target), None)
+
+    def inherited(self) -> "Records":
+        """For a run that branches off: all are from before its first validation."""
+        records = (self.kept, self.trial, self.teacher or self.kept)
+        return Records(*(record and record._replace(validation=0) for record in records))
+
+    def to_tree(self) -> dict[str, Any]:
+        return {slot: record and record._asdict() for slot, record in vars(self).items()}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Records":
+        return cls(**{slot: record and Record(**record) for slot, record in tree.items()})

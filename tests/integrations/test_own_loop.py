@@ -1,0 +1,13 @@
+import growrl
+from examples.own_loop import main
+
+
+def test_the_example_grows_prunes_distills_and_exports(tmp_path, capsys):
+    path = tmp_path / "policy.safetensors"
+    main(["--frames", "2500", "--out", str(path)])
+    printed = capsys.readouterr().out
+    for step in ("dendrites", "prune", "distill"):
+        assert f"restructure ({step})" in printed
+    parameters = growrl.runtime.load_policy(path).parameters
+    assert parameters <= 1000
+    assert f"{parameters:,} parameters" in printed

@@ -1,0 +1,129 @@
+"""The callback against the real Stable-Baselines3."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import growrl
+from growrl.errors import GrowrlError
+from growrl.surgery import blueprint, count_parameters
+
+sb3 = pytest.importorskip("stable_baselines3")
+
+from stable_baselines3.common.callbacks import BaseCallback  # noqa: E402
+from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor  # noqa: E402
+
+from growrl.integrations.sb3 import TrackerCallback  # noqa: E402
+
+
+def dqn(env="CartPole-v1", **policy):
+    return sb3.DQN(
+        "MlpPolicy",
+        env,
+        learning_starts=50,
+        buffer_size=1000,
+        target_update_interval=20,
+        learning_rate=1e-3,
+        policy_kwargs={"net_arch": [16, 16]} | policy,
+        seed=0,
+        device="cpu",
+    )
+
+
+def callback(resume_from=None, **schedule):
+    schedule = growrl.Schedule(tries=1, distill_steps=10, distill_states=256, **schedule)
+    env = gym.make("CartPole-v1", max_episode_steps=20)
+    return TrackerCallback(schedule, env, validate_every=50, episodes=2, resume_from=resume_from)
+
+
+class Watcher(BaseCallback):
+    """Checks SB3's own objects at every step, and notes which parameters moved in which phase."""
+
+    def __init__(self, tracking):
+        super().__init__()
+        self.tracking, self.moved, self.last = tracking, {"growth": set(), "normal": set()}, None
+
+    def _on_step(self):
+        model, tracker = self.model, self.tracking.tracker
+        assert blueprint(model.q_net_target) == blueprint(model.q_net)
+        named = dict(model.q_net.named_parameters())
+        assert list(named) == [name for name, _ in model.q_net_target.named_parameters()]
+        assert set(model.policy.optimizer.param_groups[0]["params"]) == set(named.values())
+        if self.last and self.last[0] == len(tracker.decisions):
+            moved = {name for name, p in named.items() if not torch.equal(p, self.last[1][name])}
+            self.moved[tracker.phase] |= moved
+        self.last = len(tracker.decisions), {name: p.clone() for name, p in named.items()}
+        return True
+
+
+def test_growth_pruning_and_export(tmp_path):
+    model, tracking = dqn(), callback(plan=["dendrites", "prune"], target_parameters=150)
+    watcher = Watcher(tracking)
+    model.learn(550, callback=[tracking, watcher])
+    tracker = tracking.tracker
+    assert tracker.complete
+    assert [d.step for d in tracker.decisions if d.kind == "restructure"] == ["dendrites", "prune"]
+    assert watcher.moved["growth"]
+    assert all("dendrites" in name for name in watcher.moved["growth"])
+    assert "q_net.0.weight" in watcher.moved["normal"]
+    assert count_parameters(model.q_net) <= 150
+
+    best = tracker.best_network()
+    growrl.export(best, tmp_path / "policy.safetensors")
+    policy = growrl.runtime.load_policy(tmp_path / "policy.safetensors")
+    states = model.replay_buffer.observations[:64, 0]
+    assert policy.parameters <= 150
+    expected = best(torch.as_tensor(states)).detach()
+    np.testing.assert_allclose(policy.q_values(states), expected, atol=1e-5)
+
+
+def test_a_fresh_model_goes_on_from_a_saved_tracker(tmp_path):
+    settings = {"plan": [{"step": "distill", "network": "mlp:5x3"}], "target_parameters": 60}
+    model, tracking = dqn(), callback(lr_restart=0.5, **settings)
+    model.learn(250, callback=tracking)
+    assert model.policy.optimizer.param_groups[0]["lr"] == 5e-4
+    tracking.tracker.save(tmp_path / "tracker.safetensors")
+
+    fresh, resumed = dqn(), callback(tmp_path / "tracker.safetensors", budget=4, **settings)
+    fresh.learn(4, callback=resumed)
+    assert count_parameters(fresh.q_net) == 5 * 5 + 6 * 3 + 4 * 2
+    assert all(map(torch.equal, fresh.q_net.parameters(), model.q_net.parameters()))
+    fresh.learn(100, callback=resumed, reset_num_timesteps=False)
+    assert not torch.equal(fresh.q_net.q_net[-1].bias, model.q_net.q_net[-1].bias)
+    assert fresh.policy.optimizer.param_groups[0]["lr"] == 5e-4
+
+
+class Normalised(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 12)
+        self.layers = nn.Sequential(nn.Linear(4, 12), nn.BatchNorm1d(12), nn.ReLU())
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+def test_batch_norm_statistics_still_reach_the_target_with_several_environments():
+    model = dqn(make_vec_env("CartPole-v1", 3), features_extractor_class=Normalised)
+    tracking = callback(plan=["prune"], target_parameters=200)
+    model.learn(300, callback=tracking)
+    assert tracking.tracker.complete
+    online, target = (net.features_extractor.layers[1] for net in (model.q_net, model.q_net_target))
+    assert online.num_features < 12
+    assert model.batch_norm_stats[0].data_ptr() == online.running_mean.data_ptr()
+    assert model.batch_norm_stats_target[0].data_ptr() == target.running_mean.data_ptr()
+
+
+def test_mistakes_are_named():
+    with pytest.raises(GrowrlError, match="works with DQN, not with A2C"):
+        sb3.A2C("MlpPolicy", "CartPole-v1", device="cpu").learn(5, callback=callback())
+    with pytest.raises(GrowrlError, match="ends before its first validation"):
+        dqn().learn(60, callback=callback())
+    with pytest.raises(GrowrlError, match="as many as in 'mlp:16x16'"):
+        dqn().learn(200, callback=callback(plan=[{"step": "distill", "network": "mlp:4"}]))
+    with pytest.raises(GrowrlError, match="no tracker yet"):
+        _ = callback().tracker
+    with pytest.raises(GrowrlError, match="validate_every must be at least 1"):
+        TrackerCallback(growrl.Schedule(), gym.make("CartPole-v1"), validate_every=0)
