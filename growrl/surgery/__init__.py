@@ -1,4 +1,4 @@
-"""Growing and shrinking any torch network, in place. This package knows no reinforcement learning."""
+"""Growing and shrinking any torch network, in place. Nothing here knows of environments."""
 
 from growrl.surgery.calling import call, calling_convention, example_input
 from growrl.surgery.distillation import adopt, distill

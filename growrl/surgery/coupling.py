@@ -36,7 +36,7 @@ class _Marker(nn.Module):
         # The anchor gives the output a gradient even if the input is an observation.
         anchor = torch.zeros((), requires_grad=True)
         with torch.enable_grad():
-            linked: Tensor = _Link.apply(value, anchor, *sources)
+            linked: Tensor = _Link.apply(value, anchor, *sources)  # type: ignore[no-untyped-call]
         return linked
 
 

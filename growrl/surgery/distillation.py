@@ -1,6 +1,6 @@
 """Teaching a network a teacher's policy and values, from stored states and no new frames."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -26,7 +26,12 @@ from growrl.surgery.calling import (
 from growrl.surgery.edits import Change, Edit
 from growrl.surgery.layouts import named_layers
 from growrl.surgery.rig import operate
-from growrl.surgery.state import Seed, autograd, draw_seed, generator_from, observing, seeded
+from growrl.surgery.state import (
+    Seed,
+    autograd,
+    in_mode,
+    observing,
+)
 from growrl.surgery.structure import capture, reinstate
 from growrl.surgery.value_scale import PlainHead, plain_head
 
@@ -63,13 +68,13 @@ def distill(
         net: A wrapped network.
         teacher: A network that takes the same input; `net` itself will do. It is not changed.
         batches: The states to learn on: a function that gives a batch, some batches, or one.
-        student: A fresh instance of `net`'s class, whose structure and weights `net` takes on first.
+        student: Another instance of `net`'s class, whose structure and weights it takes on first.
         steps: How many AdamW steps to take.
         batch_size: States in each step.
         learning_rate: The peak of a one-cycle schedule. None suits the kind of head.
         temperature: Action values are divided by this before the softmax. It should be about the
             smallest gap between values that matters.
-        states: No more batches are drawn once this many states are held.
+        states: A function or generator is drawn from until this many states are held.
         seed: A number or generator. With None, torch's global generator is used.
     """
     for name, count in (("steps", steps), ("batch_size", batch_size), ("states", states)):
@@ -81,18 +86,16 @@ def distill(
         raise GrowrlError(f"teacher must be a network, not a {type(teacher).__name__}.")
 
     def work(edit: Edit) -> None:
-        generator = generator_from(seed)
-        with seeded(net, draw_seed(generator)):
-            inputs = _gather(net, batches, states)
-            targets = _outputs(net, teacher, inputs, "teacher")
-            if student is not None:
-                _take_on(net, student)
-            lesson = _Lesson(net, inputs, targets, temperature)
-            lesson.teach(steps, batch_size, learning_rate, generator)
+        inputs = _gather(net, batches, states)
+        targets = _outputs(net, teacher, inputs, "teacher")
+        if student is not None:
+            _take_on(net, student)
+        lesson = _Lesson(net, inputs, targets, temperature)
+        lesson.teach(steps, batch_size, learning_rate, edit.generator)
         _renew(edit)
         edit.details = {"states": len(targets[0]), "steps": steps, **lesson.marks()}
 
-    return operate(net, "distill", work)
+    return operate(net, "distill", work, seed)
 
 
 def _take_on(net: nn.Module, student: nn.Module) -> None:
@@ -118,7 +121,7 @@ def _gather(net: nn.Module, batches: Batches, states: int) -> Any:
         # Copied, because a sampler may fill the same buffer again.
         parts.append(map_tensors(torch.clone, inputs_of(net, batch)))
         count += len(tensors_in(parts[-1])[0])
-        if count >= states:
+        if count >= states and not isinstance(batches, Sized):
             break
     if not parts:
         raise GrowrlError("batches is empty. Give at least one batch.")
@@ -198,7 +201,7 @@ class _Lesson:
         if head is None:
             self._train(self._joint_loss, steps, batch_size, learning_rate or 3e-3, generator)
             return
-        head.to_logits(self._temperature)
+        head.to_logits(self._temperature, _rows(self._inputs, slice(_CHUNK)), self._policy[:_CHUNK])
         self._train(self._policy_loss, steps, batch_size, learning_rate or 6e-3, generator)
         self._restore(head)
 
@@ -246,9 +249,7 @@ class _Lesson:
         optimizer = torch.optim.AdamW(
             parameters, peak, fused=device.type in ("cpu", "cuda") or None
         )
-        modes = {module: module.training for module in net.modules()}
-        net.train()
-        with autograd(True):
+        with autograd(True), in_mode(net, training=True):
             for step in range(steps):
                 optimizer.param_groups[0]["lr"] = peak * _one_cycle((step + 0.5) / steps)
                 index = torch.randint(len(self._policy), (batch_size,), generator=generator)
@@ -258,8 +259,6 @@ class _Lesson:
                 loss([t for t in outputs if t.shape[:1] == (batch_size,)], index).backward()
                 optimizer.step()
         optimizer.zero_grad()
-        for module, training in modes.items():
-            module.training = training
         if not all(parameter.isfinite().all() for parameter in parameters):
             raise GrowrlError(f"Distillation diverged. Try a learning_rate below {peak:g}.")
 

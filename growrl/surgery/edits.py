@@ -70,8 +70,9 @@ class Change:
 class Edit:
     """Changes a network's tensors and keeps their origins. A tensor without one is wholly new."""
 
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: nn.Module, generator: torch.Generator | None = None) -> None:
         self.net = net
+        self.generator = generator or torch.Generator()
         self.layers: list[str] = []
         self.details: dict[str, Any] = {}
         self._origins = {t: Origin(name, t.shape) for name, t in named_tensors(net).items()}

@@ -88,7 +88,7 @@ def find_groups(
         group = Group([maker], width_of(maker))
         readers = _readers(maker, direct, left_alone)
         stuck = [layer for layer in names if layer in readers and layer in left_alone]
-        if None in readers or not readers:
+        if None in readers or not (stuck or any(r and makes_units(r) for r in readers)):
             group.locked = IS_OUTPUT
         elif stuck:
             group.locked = f"it feeds {names[stuck[0]]!r}, which is left alone"
@@ -100,7 +100,7 @@ def find_groups(
             except Exception as error:
                 group.locked = f"its units cannot be followed ({first_line(error)})"
         if not group.locked and not group.readers:
-            group.locked = IS_OUTPUT
+            group.locked = "its units cannot be followed to the next layer"
         for layer in names:
             if layer not in called and not group.locked and _might_read(layer, group):
                 group.locked = f"it may feed {names[layer]!r}, which the example does not reach"

@@ -27,7 +27,7 @@ from growrl.surgery.measuring import count_parameters
 from growrl.surgery.placement import Offer, cost_of, pays, rank
 from growrl.surgery.resizing import initial_values
 from growrl.surgery.rig import operate
-from growrl.surgery.state import NothingToDoError, Seed, generator_from
+from growrl.surgery.state import NothingToDoError, Seed
 from growrl.surgery.survey import Layers, Survey
 
 
@@ -70,7 +70,7 @@ def add_dendrites(
         }
         if not places:
             raise NothingToDoError(f"Every layer has max_dendrites ({max_dendrites}) already.")
-        offers = rank(net, places, batches, loss, candidates, generator_from(seed))
+        offers = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[Offer] = []
         for name, offer in offers.items():
             fits = max_parameters is None or count_parameters(net) + offer.cost <= max_parameters
@@ -82,7 +82,7 @@ def add_dendrites(
             raise _no_room(net, min(offer.cost for offer in offers.values()), max_parameters)
         edit.details = {"activation": activation, **_rates(offers)}
 
-    return operate(net, "dendrites", work)
+    return operate(net, "dendrites", work, seed)
 
 
 def _add_dendrite(layer: Host, activation: str, edit: Edit, seed: int) -> None:
@@ -131,7 +131,7 @@ def widen(
             survey.names[group.makers[0]]: partial(_add_units, survey, group, _wanted(group, units))
             for group in survey.select_groups("widen", layer)
         }
-        offers = rank(net, places, batches, loss, candidates, generator_from(seed))
+        offers = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[Offer] = []
         added: dict[str, int] = {}
         for name, offer in offers.items():
@@ -150,7 +150,7 @@ def widen(
             raise _no_room(net, min(costs), max_parameters)
         edit.layers, edit.details = list(added), {"units": added, **_rates(offers)}
 
-    return operate(net, "widen", work)
+    return operate(net, "widen", work, seed)
 
 
 def _wanted(group: Group, units: int | None) -> int:

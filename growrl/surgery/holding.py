@@ -62,6 +62,9 @@ class Holder:
             elif where.any():
                 held[parameter] = where = where.to(parameter.device)
                 self._handles.append(parameter.register_hook(partial(_without, where)))
+        # If all that was growing has been pruned, a backward pass would fail.
+        if not any(parameter.requires_grad for parameter in self._net.parameters()):
+            self.lift()
         if self._handles and self._optimizer is not None:
             self._handles.append(self._optimizer.register_step_pre_hook(self._save))
             self._handles.append(self._optimizer.register_step_post_hook(self._write_back))

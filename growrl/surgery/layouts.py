@@ -54,7 +54,7 @@ def register_layer(
         axis: The axis of the layer's input and output that holds the units.
     """
     if not (isinstance(layer_type, type) and issubclass(layer_type, nn.Module)):
-        raise GrowrlError(f"register_layer takes a subclass of nn.Module, not {layer_type!r}.")
+        raise GrowrlError("register_layer takes a subclass of nn.Module. Pass the class itself.")
     for label, axes in (("outputs", outputs), ("inputs", inputs or outputs)):
         if not (isinstance(axes, Mapping) and axes) or any(
             type(dim) is not int or dim < 0 for dim in axes.values()

@@ -27,7 +27,7 @@ def build_optimizer(factory: OptimizerFactory, net: nn.Module) -> Optimizer:
         )
     optimizer = factory(list(net.parameters()))
     if not isinstance(optimizer, Optimizer):
-        raise GrowrlError(f"The optimizer function must return an optimizer, not {optimizer!r}.")
+        raise GrowrlError("The optimizer function must return a torch.optim.Optimizer.")
     if set(net.parameters()).isdisjoint(_trained_by(optimizer)):
         raise GrowrlError(
             "The optimizer trains no parameter of the network. Build it from the function's "

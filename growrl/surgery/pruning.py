@@ -25,9 +25,6 @@ from growrl.surgery.state import (
     Seed,
     autograd,
     borrowed,
-    draw_seed,
-    generator_from,
-    seeded,
 )
 from growrl.surgery.survey import Layers, Survey
 
@@ -81,7 +78,7 @@ def prune(
             raise NothingToDoError(
                 f"The network is within {target_parameters:,} parameters already."
             )
-        survey, data = Survey(net), _draw(net, batches, seed)
+        survey, data = Survey(net), [] if batches is None else draw(net, batches, calls=4)
         edit.details = {"criterion": criterion}
         if what == "dendrites":
             hosts = survey.select("dendrites", layers)
@@ -92,7 +89,7 @@ def prune(
         else:
             groups = survey.select_groups("prune", layers)
             cuts = _Cuts(net, groups, criterion, data, loss)
-            counts = {g: min(int(ratio * _block(g) + 0.5), _block(g) - 1) for g in groups}
+            counts: Counts = {g: min(int(ratio * _block(g) + 0.5), _block(g) - 1) for g in groups}
             if target_parameters is not None and cuts.size_after(counts) <= target_parameters:
                 counts = cuts.fewest_for(target_parameters, counts)
             if not any(counts.values()):
@@ -104,7 +101,7 @@ def prune(
                 f"below {count_parameters(net):,}. Raise it, or sparsify or distill instead."
             )
 
-    return operate(net, "prune", work)
+    return operate(net, "prune", work, 0 if batches is None else seed)
 
 
 def smallest_size(net: nn.Module, layers: Layers = None) -> int:
@@ -116,13 +113,6 @@ def smallest_size(net: nn.Module, layers: Layers = None) -> int:
             while dendrites_of(host):
                 remove_dendrite(Edit(net), host, dendrites_of(host)[-1])
         return _Cuts(net, groups, "magnitude", [], None).floor()
-
-
-def _draw(net: nn.Module, batches: Batches, seed: Seed) -> list[Any]:
-    if batches is None or seed is None:
-        return [] if batches is None else draw(net, batches, calls=4)
-    with seeded(net, draw_seed(generator_from(seed))):
-        return draw(net, batches, calls=4)
 
 
 def _block(group: Group) -> int:

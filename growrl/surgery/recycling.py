@@ -19,7 +19,7 @@ from growrl.surgery.resizing import (
     start_units,
 )
 from growrl.surgery.rig import operate
-from growrl.surgery.state import Seed, generator_from
+from growrl.surgery.state import Seed
 from growrl.surgery.survey import Layers, Survey
 
 
@@ -58,7 +58,7 @@ def recycle(
     check_number("threshold", threshold, zero=True, below=1)
 
     def work(edit: Edit) -> None:
-        survey, generator = Survey(net), generator_from(seed)
+        survey = Survey(net)
         found = _dormant(net, survey.select_groups("recycle", layers), batch, threshold)
         units = {
             group: dormant.nonzero()[:, 0] for group, dormant in found.items() if dormant.any()
@@ -69,7 +69,7 @@ def recycle(
         for layer, (fresh, axis) in starts.items():
             for slot in output_slots(layer, known_layout(layer), axis):
                 if slot[1] != MASK:
-                    start_units(edit, layer, slot, fresh, generator)
+                    start_units(edit, layer, slot, fresh, edit.generator)
         for layer, (positions, _) in reached.items():
             layout = known_layout(layer)
             for module, key, dim in input_slots(layer, layout) if layout.inputs else ():
@@ -80,4 +80,4 @@ def recycle(
             "recycled": {name: len(units[g]) for g in units for name in survey.names_of([g])}
         }
 
-    return operate(net, "recycle", work)
+    return operate(net, "recycle", work, seed)

@@ -14,7 +14,15 @@ from growrl.surgery.holding import Holder, Holds, holds_of
 from growrl.surgery.layers import MASK
 from growrl.surgery.layouts import named_tensors
 from growrl.surgery.measuring import count_parameters
-from growrl.surgery.state import autograd, remember, wrapping_of
+from growrl.surgery.state import (
+    Seed,
+    autograd,
+    draw_seed,
+    generator_from,
+    remember,
+    seeded,
+    wrapping_of,
+)
 from growrl.surgery.structure import apply_blueprint, blueprint, capture, reinstate
 
 
@@ -80,15 +88,17 @@ class Rig:
             self._holder.apply(holds)
             raise
 
-    def operate(self, operation: str, work: Callable[[Edit], None]) -> Change:
+    def operate(self, operation: str, work: Callable[[Edit], None], seed: Seed) -> Change:
         """Let `work` edit the network, then bring followers and optimizer into line."""
         self._check_followers()
         with self.transaction():
             with autograd(False):
                 holds, before = self._holder.lift(), count_parameters(self.net)
                 states = self._states()
-                edit = Edit(self.net)
-                work(edit)
+                edit = Edit(self.net, generator_from(seed))
+                # The caller's batches and loss may draw from torch's global generator.
+                with seeded(self.net, draw_seed(edit.generator)):
+                    work(edit)
                 origins, after = edit.origins(), count_parameters(self.net)
                 layers = tuple(edit.layers)
                 change = Change(operation, layers, before, after, edit.details, edit.new_elements())
@@ -181,14 +191,14 @@ class Rig:
                 )
 
 
-def operate(net: nn.Module, operation: str, work: Callable[[Edit], None]) -> Change:
+def operate(net: nn.Module, operation: str, work: Callable[[Edit], None], seed: Seed = 0) -> Change:
     """Run `work` as one transaction, with the rig that tracks `net` if there is one."""
     rig = wrapping_of(net).rig
     if rig is not None:
-        return rig.operate(operation, work)
+        return rig.operate(operation, work, seed)
     rig = Rig(net)
     try:
-        return rig.operate(operation, work)
+        return rig.operate(operation, work, seed)
     finally:
         rig.detach()
 

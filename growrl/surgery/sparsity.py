@@ -13,7 +13,7 @@ from growrl.surgery.edits import Change, Edit
 from growrl.surgery.layers import effective_weight, mask_of, set_mask, stages_of, weight_of
 from growrl.surgery.measuring import count_masked, count_parameters
 from growrl.surgery.rig import operate
-from growrl.surgery.state import NothingToDoError, Seed, draw_seed, generator_from, observing
+from growrl.surgery.state import NothingToDoError, Seed, draw_seed, observing
 from growrl.surgery.structure import replace_tensor
 from growrl.surgery.survey import Layers, Survey
 
@@ -76,7 +76,8 @@ def _apportion(
     total: int, shares: Mapping[nn.Module, int], most: Mapping[nn.Module, int]
 ) -> dict[nn.Module, int]:
     """Split `total` by `shares`, giving each at least 1 and no more than its `most`."""
-    counts, weight = {}, sum(shares.values())
+    counts: dict[nn.Module, int] = {}
+    weight = sum(shares.values())
     # Those that fill up come first, so that the rest share what they leave.
     for stage in sorted(shares, key=lambda stage: most[stage] / shares[stage]):
         spare = total - (len(shares) - len(counts) - 1)
@@ -139,7 +140,7 @@ def rewire(
         hosts = {s: layer for layer in chosen for s in stages_of(layer) if count_masked(s)}
         if not hosts:
             raise NothingToDoError("These layers have no masked weights. Call sparsify first.")
-        with observing(net, grad=True, seed=draw_seed(generator_from(seed))):
+        with observing(net, grad=True, seed=draw_seed(edit.generator)):
             # The same function without its masks shows the gradient of the missing weights.
             dense = [replace_tensor(s, "weight", effective_weight(s).detach()) for s in hosts]
             for stage, layer in hosts.items():
@@ -157,4 +158,4 @@ def rewire(
                 moved[survey.names[layer]] = moved.get(survey.names[layer], 0) + count
         edit.layers, edit.details = list(moved), {"moved": moved}
 
-    return operate(net, "rewire", work)
+    return operate(net, "rewire", work, seed)

@@ -119,10 +119,21 @@ def seeded(net: nn.Module, seed: int) -> Iterator[None]:
 @contextmanager
 def observing(net: nn.Module, *, grad: bool = False, seed: int = 0) -> Iterator[None]:
     """Run the network in eval mode, repeatably, and leave no trace on it."""
-    with autograd(grad), borrowed(net), seeded(net, seed):
-        for module in net.modules():
-            module.training = False
+    with autograd(grad), borrowed(net), seeded(net, seed), in_mode(net, training=False):
         yield
+
+
+@contextmanager
+def in_mode(net: nn.Module, *, training: bool) -> Iterator[None]:
+    """Switch to train or eval mode, and afterwards give each module back the mode that it had."""
+    modes = {module: module.training for module in net.modules()}
+    try:
+        for module in modes:
+            module.training = training
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 @contextmanager

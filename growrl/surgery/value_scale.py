@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from growrl.surgery.calling import call, intercept, tensors_in
 from growrl.surgery.layers import dendrites_of, mask_of
@@ -26,17 +27,24 @@ class PlainHead:
         self._net, self._layer = net, layer
         self._tensors = list(layer.parameters())
 
-    def to_logits(self, temperature: float) -> None:
-        """Drop what the actions share, and scale the rest up towards logits."""
+    def to_logits(self, temperature: float, inputs: Any, policy: Tensor) -> None:
+        """Drop what the actions share, and scale the rest to suit `policy` on `inputs`.
+
+        A head that gives the teacher's values needs 1 / temperature. A fresh one would then start
+        out sure of the wrong actions, and needs no scaling.
+        """
+        _, values = self._run(inputs)
+        scales = [temperature ** (-step / 4) for step in range(5)]
+        best = min(scales, key=lambda scale: float(cross_entropy(values * scale, policy)))
+        self._rescale(best)
+
+    def _rescale(self, scale: float) -> None:
         for tensor in self._tensors:
-            tensor -= tensor.mean(0)
-        for tensor in self._tensors:
-            tensor /= temperature
+            tensor.copy_((tensor - tensor.mean(0)) * scale)
 
     def to_values(self, temperature: float, lessons: Iterable[tuple[Any, Tensor]]) -> None:
         """Scale logits back to advantages, then fit the best action's value to the teacher's."""
-        for tensor in self._tensors:
-            tensor.copy_((tensor - tensor.mean(0)) * temperature)
+        self._rescale(temperature)
         size = self._layer.in_features + len(self._tensors) - 1
         gram, moment = torch.zeros(size, size).double(), torch.zeros(size).double()
         for inputs, teacher in lessons:
@@ -45,9 +53,9 @@ class PlainHead:
             moment += features.T @ (teacher.amax(1) - own.amax(1)).cpu().double()
         ridge = _RIDGE * (float(gram.diagonal().mean()) or 1.0) * torch.eye(size)
         shared = torch.linalg.solve(gram + ridge, moment).to(self._layer.weight)
-        self._layer.weight += shared[: self._layer.in_features]
+        self._layer.weight.add_(shared[: self._layer.in_features])
         for bias in self._tensors[1:]:
-            bias += shared[-1]
+            bias.add_(shared[-1])
 
     def _run(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """What the head reads, with a column of ones for its bias, and what it gives."""

@@ -1,6 +1,7 @@
 """Preparing any network for the operations, and describing what they can do to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,8 +10,17 @@ from torch import nn
 from growrl.errors import GrowrlError
 from growrl.surgery.calling import call_as, first_line, map_tensors, placement, tensors_in
 from growrl.surgery.layers import dendrites_of, stages_of
+from growrl.surgery.layouts import named_tensors
 from growrl.surgery.measuring import count_masked, count_parameters, macs_by_layer
-from growrl.surgery.state import ATTRIBUTE, Convention, Wrapping, autograd, is_wrapped, observing
+from growrl.surgery.state import (
+    ATTRIBUTE,
+    Convention,
+    Wrapping,
+    autograd,
+    in_mode,
+    is_wrapped,
+    observing,
+)
 from growrl.surgery.survey import OPERATIONS, Survey
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -43,9 +53,7 @@ def wrap(net: Net, example_input: Any) -> Net:
             may stand for several arguments.
     """
     if not isinstance(net, nn.Module):
-        raise GrowrlError(f"wrap takes an instance of nn.Module, not {net!r}.")
-    if any(nn.parameter.is_lazy(parameter) for parameter in net.parameters()):
-        raise GrowrlError("The network has lazy layers. Run it once, then wrap it.")
+        raise GrowrlError(f"wrap takes an instance of nn.Module, not a {type(net).__name__}.")
     if hasattr(net, "_orig_mod") or type(net).__module__.startswith("torch.jit"):
         raise GrowrlError("The network is compiled or scripted. Wrap the plain module instead.")
     device, dtype = placement(net)
@@ -74,7 +82,7 @@ def _convention(net: nn.Module, example: Any) -> Convention:
     errors = []
     for convention in conventions:
         try:
-            with observing(net):
+            with _first_run(net):
                 outputs = call_as(convention, net, map_tensors(lambda t: t.clone(), example))
         except Exception as error:
             errors.append(error)
@@ -88,6 +96,17 @@ def _convention(net: nn.Module, example: Any) -> Convention:
         f"The network fails on example_input ({first_line(cause)}). "
         "Give a batch that it takes, batch axis included."
     ) from cause
+
+
+@contextmanager
+def _first_run(net: nn.Module) -> Iterator[None]:
+    """Lazy layers take their shapes on the first run, which must therefore not be undone."""
+    if not any(map(nn.parameter.is_lazy, named_tensors(net).values())):
+        with observing(net):
+            yield
+        return
+    with in_mode(net, training=False), autograd(False):
+        yield
 
 
 def describe(net: nn.Module) -> list[LayerRow]:
