@@ -75,7 +75,7 @@ def test_the_short_flags_of_minatars_example(tmp_path, capsys):
         ("train -g breakout --frame 5", "Did you mean '--frames'"),
         ("train -g breakout --patience 5", "Did you mean '--schedule.patience'"),
         ("train -g breakout --frames", "expected one argument"),
-        ("train -g breakout --frames 0", "frames: '0' is not allowed. It must be greater than or"),
+        ("train -g breakout --frames 0", "frames: 0 is not allowed. It must be greater than or"),
         ("train -g breakout --gamma 0,5", "decimal point"),
         ("train -g breakout --strategy growprune", "Did you mean 'grow-prune'"),
         ("train -g breakout --schedule.plan dendrite", "Did you mean 'dendrites'"),
