@@ -46,7 +46,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
             leaf = torch.from_numpy(leaf.copy())
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return pytree.tree_map(convert, tree)
+    return function(tree) if isinstance(tree, Tensor) else pytree.tree_map(convert, tree)
 
 
 def placement(net: nn.Module) -> tuple[torch.device, torch.dtype]:

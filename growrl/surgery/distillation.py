@@ -37,6 +37,7 @@ from growrl.surgery.value_scale import PlainHead, plain_head
 
 _CHUNK = 1024
 _WARM_UP = 0.15
+_VALUE_WEIGHT = 0.1
 
 
 def adopt(net: nn.Module, student: nn.Module) -> Change:
@@ -137,7 +138,7 @@ def _gather(net: nn.Module, batches: Batches, states: int) -> Any:
 
 
 def _rows(inputs: Any, index: Tensor | slice) -> Any:
-    return inputs[index] if isinstance(inputs, Tensor) else map_tensors(lambda t: t[index], inputs)
+    return map_tensors(lambda t: t[index], inputs)
 
 
 def _outputs(net: nn.Module, model: nn.Module, inputs: Any, role: str) -> list[Tensor]:
@@ -191,6 +192,8 @@ class _Lesson:
         flat = [i for i, t in enumerate(targets) if t.ndim == 2 and t.shape[1] > 1]
         self._q = flat[0] if flat else None
         self._policy = torch.softmax(targets[flat[0]] / temperature, 1) if flat else targets[0]
+        best = targets[self._q or 0].reshape(len(self._policy), -1).amax(1)
+        self._value = (best - best.mean()) / max(float(best.std(correction=0)), temperature)
         self._spreads = [max(float(t.std(correction=0)), temperature) for t in targets]
 
     def teach(
@@ -222,7 +225,9 @@ class _Lesson:
         head.to_values(self._temperature, pairs)
 
     def _policy_loss(self, outputs: list[Tensor], index: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs[0], self._policy[index])
+        """The mean logit, which the softmax ignores, keeps the value alive in the features."""
+        value = functional.mse_loss(outputs[0].mean(1), self._value[index])
+        return functional.cross_entropy(outputs[0], self._policy[index]) + _VALUE_WEIGHT * value
 
     def _joint_loss(self, outputs: list[Tensor], index: Tensor) -> Tensor:
         terms = [

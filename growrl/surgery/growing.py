@@ -25,7 +25,7 @@ from growrl.surgery.layers import (
 )
 from growrl.surgery.measuring import count_parameters
 from growrl.surgery.placement import Offer, cost_of, pays, rank
-from growrl.surgery.resizing import initial_values
+from growrl.surgery.resizing import add_units, initial_values
 from growrl.surgery.rig import operate
 from growrl.surgery.state import NothingToDoError, Seed
 from growrl.surgery.survey import Layers, Survey
@@ -128,7 +128,7 @@ def widen(
     def work(edit: Edit) -> None:
         survey = Survey(net)
         places = {
-            survey.names[group.makers[0]]: partial(_add_units, survey, group, _wanted(group, units))
+            survey.names[group.makers[0]]: partial(_try_units, survey, group, _wanted(group, units))
             for group in survey.select_groups("widen", layer)
         }
         offers = rank(net, places, batches, loss, candidates, edit.generator)
@@ -146,7 +146,7 @@ def widen(
                 taken.append(offer)
         if not taken:
             groups = survey.select_groups("widen", layer)
-            costs = (cost_of(net, partial(_add_units, survey, g, g.blocks)) for g in groups)
+            costs = (cost_of(net, partial(_try_units, survey, g, g.blocks)) for g in groups)
             raise _no_room(net, min(costs), max_parameters)
         edit.layers, edit.details = list(added), {"units": added, **_rates(offers)}
 
@@ -167,9 +167,17 @@ def _affordable(survey: Survey, group: Group, wanted: int, limit: int | None) ->
         range(group.blocks, wanted + 1, group.blocks),
     )
     fitting = bisect_right(
-        counts, room, key=lambda n: cost_of(survey.net, partial(_add_units, survey, group, n))
+        counts, room, key=lambda n: cost_of(survey.net, partial(_try_units, survey, group, n))
     )
     return fitting * group.blocks
+
+
+def _try_units(survey: Survey, group: Group, count: int, edit: Edit, seed: int) -> None:
+    """A candidate needs no check, unless only the check can tell where its units belong."""
+    if group.width == 1:
+        _add_units(survey, group, count, edit, seed)
+    else:
+        add_units(edit, {group: count}, torch.Generator().manual_seed(seed))
 
 
 def _add_units(survey: Survey, group: Group, count: int, edit: Edit, seed: int) -> None:
