@@ -8,6 +8,7 @@ from growrl.kernels.layout import BIAS, GATE, LINKS, RELU, SIGMOID, TANH, Layer,
 from growrl.kernels.optimizers import NEGLIGIBLE, begin_step, step
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import (
+    BLOCK,
     CHUNK,
     LANES,
     WORD,
@@ -44,13 +45,18 @@ def _differentiate(size: int) -> Callable[..., None]:
         picks, propagates = shift(layer.picks, position * layer.capacity), layer.propagates
         errors = shift(layer.output.errors, column)
         if layer.grouped:
-            pooled, members = shift(layer.pooled, column), layer.members
+            pooled, first_run = shift(layer.pooled, column), position * layer.capacity
             if first == 0:
-                for group in range(groups):
-                    store(pooled, group * width, splat(0.0))
-                for row in range(layer.output.count[0]):
-                    at = members[position * layer.capacity + row] * width
-                    store(pooled, at, load(pooled, at) + load(errors, row * width))
+                known = 0
+                for run in range(first_run, first_run + layer.run_counts[position]):
+                    group, bits = layer.run_groups[run], layer.runs[run] & (1 << BLOCK) - 1
+                    block = shift(errors, (layer.runs[run] >> BLOCK) * width)
+                    total = load(pooled, group * width) if group < known else splat(0.0)
+                    known = max(known, group + 1)
+                    while bits:
+                        total = total + load(block, lowest(bits) * width)
+                        bits &= bits - 1
+                    store(pooled, group * width, total)
             errors = pooled
         for index in range(min(CHUNK, layer.inputs - first)):
             cell, total = first + index, splat(0.0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from growrl.kernels.compiler import inlined, kernel
 from growrl.kernels.inputs import read_inputs
-from growrl.kernels.layout import RELU, SIGMOID, TANH, Layer, Network
+from growrl.kernels.layout import QUAD, RELU, SIGMOID, TANH, Layer, Network
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import (
     LANES,
@@ -40,6 +40,7 @@ def _multiply(size: int) -> Callable[..., None]:
             for row in range(rows):
                 store(sums, row * width, start)
             start, products = splat(0.0), shift(layer.pooled, column)
+        at, last, capacity = 0, layer.positions - 1, layer.capacity
         for position in range(layer.positions):
             weights = shift(matrix, position * block + column)
             picks = shift(layer.picks, position * layer.capacity)
@@ -51,12 +52,16 @@ def _multiply(size: int) -> Callable[..., None]:
                         cell = word * WORD + lowest(bits)
                         bits &= bits - 1
                         total = fma(values[row * stride + cell], load(weights, cell * width), total)
-                store(products, group * width, total)
-            if layer.grouped:
-                members = shift(layer.members, position * layer.capacity)
+                store(products, at, total)
+                at += width
+            if layer.grouped and (position & QUAD - 1 == QUAD - 1 or position == last):
+                one = shift(layer.members, (position & -QUAD) * capacity)
+                two, three = shift(one, capacity), shift(one, 2 * capacity)
+                four, at = shift(one, 3 * capacity), 0
                 for row in range(rows):
-                    total = load(sums, row * width) + load(products, members[row] * width)
-                    store(sums, row * width, total)
+                    total = load(products, one[row]) + load(products, two[row])
+                    total = total + (load(products, three[row]) + load(products, four[row]))
+                    store(sums, row * width, total + load(sums, row * width))
 
     return multiply
 

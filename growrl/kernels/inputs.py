@@ -5,15 +5,20 @@ its dendrites and the bottleneck are computed once for each of those.
 """
 
 from growrl.kernels.compiler import inlined, kernel
-from growrl.kernels.layout import KERNEL, Network, Patches, Rows
+from growrl.kernels.layout import KERNEL, QUAD, Network, Patches, Rows
 from growrl.kernels.structs import Bytes, Ints
 from growrl.kernels.vectors import (
+    BLOCK,
     LANES,
     WORD,
     absolute,
     copy,
+    cut_lines,
+    equal_to,
+    fill,
     load,
-    load_word,
+    load_half_word,
+    lowest,
     positive,
     shift,
     shift_right,
@@ -25,50 +30,70 @@ _SCATTER_HIGH = 0x2545F4914F6CDD1D
 
 
 @inlined
+def _transpose(patches: Patches, samples: int) -> None:
+    """Put the same 32 bits of a block's frames side by side."""
+    words, span = patches.words, patches.span
+    for sample in range(samples):
+        frame = shift(patches.frames, sample * patches.frame_bytes)
+        first = (sample & -BLOCK) * span + (sample & BLOCK - 1)
+        for word in range(span):
+            words[first + word * BLOCK] = load_half_word(frame, 4 * word)
+
+
+@inlined
 def _find_patches(patches: Patches, rows: Rows, samples: int) -> None:
     """Fill `rows` with the distinct patches, and group the samples by patch at each position.
 
-    Positions run up each column in turn, so that a patch is the one before with a new top line.
+    Comparing a block of samples at once finds all that share a patch, so that the hash table is
+    asked once for all of them. Positions run down each column in turn.
     """
     layer, table, seen, places = patches.grouped, patches.table, patches.seen, patches.places
-    found, capacity, frame_bytes = rows.bits, layer.capacity, patches.frame_bytes
-    lows, highs = patches.keys, shift(patches.keys, capacity)
-    line = KERNEL * patches.planes
-    low_mask = shift_right(-1, max(WORD - KERNEL * line, 0))
-    high_mask = (1 << max(KERNEL * line - WORD, 0)) - 1
-    unused = WORD - patches.table_bits
-    count = position = 0
+    found, capacity, height = rows.bits, layer.capacity, patches.height
+    picks, runs, run_groups = layer.picks, layer.runs, layer.run_groups
+    line, unused = KERNEL * patches.planes, WORD - patches.table_bits
+    count = position = earlier = 0
+    _transpose(patches, samples)
     for x in range(patches.width - KERNEL + 1):
-        for y in range(patches.height - 1, -1, -1):
-            cell = (y * patches.width + x) * patches.planes
-            frames = shift(patches.frames, cell >> 3)
-            for sample in range(samples):
-                top = (load_word(frames, sample * frame_bytes) >> (cell & 7)) & ((1 << line) - 1)
-                low = lows[sample]
-                highs[sample] = (highs[sample] << line | shift_right(low, WORD - line)) & high_mask
-                lows[sample] = (low << line | top) & low_mask
-            if y > patches.height - KERNEL:
-                continue
-            first = position * capacity
-            picks, members, fresh = layer.picks, shift(layer.members, first), first
-            for sample in range(samples):
-                low, high = lows[sample], highs[sample]
-                place = shift_right(low * _SCATTER + high * _SCATTER_HIGH, unused)
-                row = table[place] - 1
-                while row >= 0 and (found[2 * row] ^ low) | (found[2 * row + 1] ^ high):
-                    place = (place + 1) & shift_right(-1, unused)
+        for block in range(0, samples, BLOCK):
+            words = shift(patches.words, block * patches.span)
+            for y in range(height):
+                cell = (y * patches.width + x) * patches.planes
+                cut_lines(shift(patches.lines, block * height + y * BLOCK), words, cell, line)
+        for y in range(height - KERNEL + 1):
+            first = fresh = run = position * capacity
+            earlier = earlier if position & QUAD - 1 else 0
+            for block in range(0, samples, BLOCK):
+                top = shift(patches.lines, block * height + y * BLOCK)
+                middle, bottom = shift(top, BLOCK), shift(top, 2 * BLOCK)
+                members = shift(layer.members, first + block)
+                left = (1 << min(samples - block, BLOCK)) - 1
+                while left:
+                    one = lowest(left)
+                    alike = equal_to(top, one) & equal_to(middle, one)
+                    alike &= equal_to(bottom, one) & left
+                    left ^= alike
+                    low = top[one] | middle[one] << line | bottom[one] << 2 * line
+                    high = bottom[one] >> WORD - 2 * line
+                    place = shift_right(low * _SCATTER + high * _SCATTER_HIGH, unused)
                     row = table[place] - 1
-                if row < 0:
-                    row = count
-                    count += 1
-                    table[place], places[row], seen[row] = count, place, -1
-                    found[2 * row], found[2 * row + 1] = low, high
-                # No branch here: whether a group is new is too hard to predict.
-                new = seen[row] < first
-                group = fresh if new else seen[row]
-                picks[fresh], seen[row], members[sample] = row, group, group - first
-                fresh += new
-            layer.groups[position] = fresh - first
+                    while row >= 0 and (found[2 * row] ^ low) | (found[2 * row + 1] ^ high):
+                        place = (place + 1) & shift_right(-1, unused)
+                        row = table[place] - 1
+                    if row < 0:
+                        row = count
+                        count += 1
+                        table[place], places[row], seen[row] = count, place, -1
+                        found[2 * row], found[2 * row + 1] = low, high
+                    # No branch here: whether a later block's group is new is hard to predict.
+                    new = seen[row] < first
+                    group = fresh if new else seen[row]
+                    picks[fresh], seen[row] = row, group
+                    fresh += new
+                    fill(members, alike, (earlier + group - first) * layer.width)
+                    runs[run], run_groups[run] = block << BLOCK | alike, group - first
+                    run += 1
+            layer.groups[position], layer.run_counts[position] = fresh - first, run - first
+            earlier += fresh - first
             position += 1
     for row in range(count):
         table[places[row]] = 0

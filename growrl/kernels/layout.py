@@ -18,7 +18,8 @@ SIGMOID, TANH, RELU, SOFTSIGN = range(4)
 RMSPROP, CENTRED_RMSPROP, ADAM = range(3)
 WEIGHT, BIAS, GATE, LINKS = range(4)
 KERNEL = 3  # the side of a patch
-MAX_PLANES = 128 // KERNEL**2  # a patch is two words
+MAX_PLANES = 32 // KERNEL  # a line of a patch is 32 bits at most
+QUAD = 4  # positions whose products are added to the samples' sums together
 
 
 class Rows(Struct):
@@ -41,8 +42,7 @@ class Tensor(Struct):
     squares: Floats  # second moments
     stride: int
     lanes: int  # padded outputs
-    partial: int  # whether `movable` applies
-    movable: Bytes  # a bit for each weight, laid out like them
+    movable: Bytes  # a bit for each weight, laid out like them; null if all move
     owed: Indices  # for each row, the decays of its moments that are put off
     method: int
     steps: int
@@ -51,8 +51,9 @@ class Tensor(Struct):
     square_decay: float
     epsilon: float
     weight_decay: float  # decoupled, as in AdamW
-    step_size: float  # the rate and the scale of the root, with Adam's bias corrections
-    root_scale: float
+    descent: float  # this step is weight * shrink + descent * direction / (root + offset)
+    offset: float
+    shrink: float
 
 
 class Layer(Struct):
@@ -77,10 +78,13 @@ class Layer(Struct):
     capacity: int
     groups: Ints  # (positions,): how many
     picks: Indices  # (positions, capacity): each group's row of `source`
-    members: Indices  # (positions, capacity): each sample's group
+    members: Indices  # (positions, capacity): where in `pooled` each sample's product is
+    run_counts: Ints  # (positions,). A run is the part of a group in one block of samples.
+    runs: Ints  # (positions, capacity): the block's first sample, above a bit for each member
+    run_groups: Indices  # (positions, capacity)
     tensors: Annotated[Any, Tensor]  # (4 kinds, 1 + dendrites)
     propagates: int  # whether a layer below trains
-    pooled: Floats  # scratch: (capacity, width), a row for each group
+    pooled: Floats  # scratch: a row for each group of QUAD positions, and a last one of zeros
     gradients: Floats  # scratch: (CHUNK or dendrites, width)
     columns: Ints  # scratch: (words of groups, CHUNK)
 
@@ -97,7 +101,9 @@ class Patches(Struct):
     table_bits: int
     places: Indices  # each row's place in the table
     seen: Indices  # for each row, where it was last seen: position * capacity + group
-    keys: Ints  # scratch: (2, capacity)
+    span: int  # 32-bit words in a frame, and one more
+    words: Indices  # scratch: (blocks, span, BLOCK)
+    lines: Indices  # scratch: (blocks, height, BLOCK)
     grouped: Layer
 
 

@@ -6,6 +6,7 @@ whenever it is done.
 """
 
 import math
+from collections.abc import Callable
 
 from growrl.kernels.compiler import inlined, kernel
 from growrl.kernels.layout import ADAM, CENTRED_RMSPROP, RMSPROP, Network, Tensor
@@ -16,20 +17,21 @@ from growrl.kernels.vectors import (
     at_least,
     flushed,
     fma,
+    inverse_sqrt,
     load,
-    load_bits,
     positive,
+    shift,
     splat,
-    sqrt,
-    store,
-    where,
+    store_where,
+    tile,
 )
 
-# Smaller moments become zero, so that neither they nor their squares turn denormal.
+# Arithmetic on denormals is very slow. So smaller first moments become zero, which keeps their
+# squares normal too, and second moments gain a trace at every step.
 NEGLIGIBLE = 1e-18
-_NEGLIGIBLE_SQUARE = 1e-30
+_TRACE = 1e-32
 _MOST_OWED = 32
-MOVING = -1  # in `Tensor.owed`: Adam's momentum may still move this row
+MOVING = -1  # in `Tensor.owed`: momentum or weight decay may still move this row
 
 
 @inlined
@@ -38,28 +40,72 @@ def begin_step(net: Network) -> None:
     for index in range(net.tensor_count):
         tensor = net.tensors[index]
         tensor.steps += 1
-        tensor.step_size, tensor.root_scale = tensor.rate, 1.0
+        mean_share = root_share = 1.0
         if tensor.method == ADAM:
-            steps = float(tensor.steps)
-            tensor.step_size /= 1 - tensor.mean_decay**steps
-            tensor.root_scale /= math.sqrt(1 - tensor.square_decay**steps)
+            mean_share = 1 - tensor.mean_decay ** float(tensor.steps)
+            root_share = math.sqrt(1 - tensor.square_decay ** float(tensor.steps))
+        tensor.descent = -tensor.rate * root_share / mean_share
+        tensor.offset = tensor.epsilon * root_share
+        tensor.shrink = 1 - tensor.rate * tensor.weight_decay
 
 
 @kernel
 def settle(tensor: Tensor, row: int) -> None:
     """Apply the decays that `row` is owed."""
-    means, squares, owed = tensor.means, tensor.squares, tensor.owed[row]
+    means, squares, movable = tensor.means, tensor.squares, tensor.movable
     mean_decay, square_decay = splat(tensor.mean_decay), splat(tensor.square_decay)
     start, has_means = row * tensor.stride, tensor.method == CENTRED_RMSPROP
     for at in range(start, start + tensor.lanes, LANES):
-        movable = load_bits(tensor.movable, at) if tensor.partial else -1
         mean, square = load(means, at if has_means else 0), load(squares, at)
-        for _ in range(owed):
-            mean, square = mean * mean_decay, square * square_decay
-        store(squares, at, where(movable, flushed(square, _NEGLIGIBLE_SQUARE), load(squares, at)))
+        for _ in range(tensor.owed[row]):
+            mean, square = mean * mean_decay, fma(square_decay, square, _TRACE)
+        store_where(movable, squares, at, square)
         if has_means:
-            store(means, at, where(movable, flushed(mean, NEGLIGIBLE), load(means, at)))
+            store_where(movable, means, at, flushed(mean, NEGLIGIBLE))
     tensor.owed[row] = 0
+
+
+def _moving(size: int) -> Callable[..., None]:
+    load, _ = tile(size)
+
+    def move(tensor: Tensor, start: int, end: int, gradients: Floats) -> None:
+        """Update the weights from `start` to `end`, whose gradients have the same indices."""
+        weights, means, squares = tensor.weights, tensor.means, tensor.squares
+        method, movable = tensor.method, tensor.movable
+        mean_decay, square_decay = tensor.mean_decay, tensor.square_decay
+        descent, offset, shrink = tensor.descent, tensor.offset, tensor.shrink
+        for at in range(start, end, size):
+            gradient = direction = load(gradients, at)
+            gain = fma(gradient, gradient * (1 - square_decay), _TRACE)
+            variance = fma(square_decay, load(squares, at), gain)
+            store_where(movable, squares, at, variance)
+            if method != RMSPROP:
+                mean = fma(mean_decay, load(means, at), gradient * (1 - mean_decay))
+                mean = flushed(mean, NEGLIGIBLE)
+                store_where(movable, means, at, mean)
+                if method == ADAM:
+                    direction = mean
+                else:
+                    variance = at_least(variance - mean * mean, _TRACE)
+            change = direction / fma(variance, inverse_sqrt(variance), offset)
+            store_where(movable, weights, at, fma(descent, change, load(weights, at) * shrink))
+
+    return kernel(move)
+
+
+# One vector's update is a long chain of dependent operations. Four at once keep the core busy.
+_WIDE = 4 * LANES
+_move_wide, _move_narrow = _moving(_WIDE), _moving(LANES)
+
+
+@inlined
+def _still_moving(tensor: Tensor, row: int) -> bool:
+    """Whether the next step may move `row` even without a gradient."""
+    momentum = splat(tensor.weight_decay)
+    if tensor.method == ADAM:
+        for column in range(0, tensor.lanes, LANES):
+            momentum = momentum + absolute(load(tensor.means, row * tensor.stride + column))
+    return bool(positive(momentum))
 
 
 @kernel
@@ -67,37 +113,26 @@ def step(tensor: Tensor, first: int, count: int, gradients: Floats, nonzero: int
     """Update `count` rows from row `first` on. Bit i of `nonzero` is 0 if gradient row i is."""
     if not tensor.trains:
         return
-    weights, means, squares, owed = tensor.weights, tensor.means, tensor.squares, tensor.owed
-    stride, lanes, method, partial = tensor.stride, tensor.lanes, tensor.method, tensor.partial
-    mean_decay, mean_gain = splat(tensor.mean_decay), splat(1 - tensor.mean_decay)
-    square_decay, square_gain = splat(tensor.square_decay), splat(1 - tensor.square_decay)
-    descent, shrink = splat(-tensor.step_size), splat(1 - tensor.rate * tensor.weight_decay)
-    root_scale, epsilon = splat(tensor.root_scale), splat(tensor.epsilon)
-    for index in range(count):
-        row, idle = first + index, not (nonzero >> (index & 63)) & 1
-        if idle and owed[row] != MOVING:
-            owed[row] += 1
-            if owed[row] == _MOST_OWED:
-                settle(tensor, row)
-            continue
-        if owed[row] > 0:
-            settle(tensor, row)
-        momentum = splat(0.0)
-        for column in range(0, lanes, LANES):
-            at = row * stride + column
-            gradient = direction = load(gradients, index * stride + column)
-            movable = load_bits(tensor.movable, at) if partial else -1
-            square = fma(square_decay, load(squares, at), square_gain * gradient * gradient)
-            square = variance = flushed(square, _NEGLIGIBLE_SQUARE)
-            store(squares, at, where(movable, square, load(squares, at)))
-            if method != RMSPROP:
-                mean = flushed(fma(mean_decay, load(means, at), mean_gain * gradient), NEGLIGIBLE)
-                store(means, at, where(movable, mean, load(means, at)))
-                if method == ADAM:
-                    direction, momentum = mean, momentum + where(movable, absolute(mean), 0.0)
-                else:
-                    variance = at_least(square - mean * mean, 0.0)
-            change = direction / fma(root_scale, sqrt(variance), epsilon)
-            weight = fma(descent, change, load(weights, at) * shrink)
-            store(weights, at, where(movable, weight, load(weights, at)))
-        owed[row] = MOVING if positive(momentum) or tensor.weight_decay else 0
+    owed, stride, lanes = tensor.owed, tensor.stride, tensor.lanes
+    gradients = shift(gradients, -first * stride)
+    start = end = 0  # adjacent rows, not yet updated
+    for row in range(first, first + count + 1):
+        if row < first + count:
+            if (nonzero >> (row - first & 63)) & 1:
+                if owed[row] > 0:
+                    settle(tensor, row)
+                owed[row] = MOVING
+            elif owed[row] != MOVING or not _still_moving(tensor, row):
+                owed[row] = max(owed[row], 0) + 1
+                if owed[row] == _MOST_OWED:
+                    settle(tensor, row)
+                continue
+            if row * stride == end:
+                end += lanes
+                continue
+        middle = start + (end - start & -_WIDE)
+        if start < middle:
+            _move_wide(tensor, start, middle, gradients)
+        if middle < end:
+            _move_narrow(tensor, middle, end, gradients)
+        start, end = row * stride, row * stride + lanes

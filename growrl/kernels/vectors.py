@@ -22,9 +22,11 @@ if _FEATURES is None:
 # Floats in a vector. Numba keys its cache by the same features, so each processor gets its own.
 LANES = 16 if "+avx512f" in _FEATURES else 8
 WORD = 64  # bits in one word of a bit set
+BLOCK = 32  # samples whose patches are compared at once
 CHUNK = 16  # columns of a bit matrix that `transposed` takes at once
 
 _FLOAT, _BIT, _I32, _I64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
+_BLOCK = ir.VectorType(_I32, BLOCK)
 
 
 class _Vector(types.Type):
@@ -140,13 +142,6 @@ def copy(builder: Any, destination: Any, source: Any, size: Any) -> None:
     cgutils.raw_memcpy(builder, destination, source, size, 1)
 
 
-@primitive(types.void)
-def prefetch(builder: Any, pointer: Any, index: Any) -> None:
-    """Ask for a cache line ahead of its use. The address need not be valid."""
-    line = _place(builder, pointer, index, ir.IntType(8))
-    _call(builder, "prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
-
-
 @primitive(1)
 def fma(builder: Any, factor: Any, vector: Any, addend: Any) -> Any:
     """`factor * vector + addend`, in one instruction where there is one."""
@@ -186,8 +181,11 @@ def absolute(builder: Any, vector: Any) -> Any:
 
 
 @primitive(0)
-def sqrt(builder: Any, vector: Any) -> Any:
-    return _math(builder, "sqrt", vector)
+def inverse_sqrt(builder: Any, vector: Any) -> Any:
+    """To a few units in the last place, which lets LLVM refine a quick hardware estimate."""
+    flags = ("afn", "arcp", "ninf")
+    root = _math(builder, "sqrt", vector, flags=flags)
+    return builder.fdiv(*_alike(builder, 1.0, root), flags=flags)
 
 
 @primitive(0)
@@ -232,9 +230,9 @@ def where(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
     return builder.select(_lanes(builder, bits, LANES), *_alike(builder, chosen, other))
 
 
-def _lane_bits(builder: Any, pointer: Any, index: Any) -> Any:
+def _lane_bits(builder: Any, pointer: Any, index: Any, count: int = LANES) -> Any:
     octets = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    return _place(builder, octets, builder.lshr(index, _I64(3)), ir.IntType(LANES))
+    return _place(builder, octets, builder.lshr(index, _I64(3)), ir.IntType(count))
 
 
 @primitive(types.int64)
@@ -247,6 +245,25 @@ def load_bits(builder: Any, pointer: Any, index: Any) -> Any:
 def store_bits(builder: Any, pointer: Any, index: Any, bits: Any) -> None:
     place = _lane_bits(builder, pointer, index)
     builder.store(builder.trunc(bits, ir.IntType(LANES)), place, align=1)
+
+
+@primitive(types.void)
+def store_where(builder: Any, bit_set: Any, pointer: Any, index: Any, vector: Any) -> None:
+    """Store the lanes whose bit is set, from `index` on; all of them if `bit_set` is null."""
+    place, count = _place(builder, pointer, index, vector.type), vector.type.count
+    with builder.if_else(cgutils.is_null(builder, bit_set)) as (everywhere, somewhere):
+        with everywhere:
+            builder.store(vector, place, align=4)
+        with somewhere:
+            bits = builder.load(_lane_bits(builder, bit_set, index, count), align=1)
+            old = builder.load(place, align=4)
+            builder.store(builder.select(_lanes(builder, bits, count), vector, old), place, align=4)
+
+
+@primitive(types.int32)
+def load_half_word(builder: Any, pointer: Any, index: Any) -> Any:
+    """Four aligned bytes. Atomic only to keep LLVM from making slow gathers of a loop of them."""
+    return builder.load_atomic(_place(builder, pointer, index, _I32), "monotonic", 4)
 
 
 @primitive(types.int64)
@@ -277,3 +294,34 @@ def transposed(builder: Any, columns: Any, row: Any, bits: Any) -> Any:
     """Set bit `row` in each of the CHUNK `columns` whose own bit is set in `bits`."""
     marked = builder.or_(columns, _spread(builder, builder.shl(_I64(1), row), columns.type))
     return builder.select(_lanes(builder, bits, CHUNK), marked, columns)
+
+
+def _block(builder: Any, pointer: Any, index: Any) -> Any:
+    return builder.load(_place(builder, pointer, index, _BLOCK), align=4)
+
+
+@primitive(types.void)
+def cut_lines(builder: Any, lines: Any, words: Any, start: Any, size: Any) -> None:
+    """Store `size` bits, from bit `start` on, of each column of (words, BLOCK) 32-bit `words`."""
+    index = builder.mul(builder.lshr(start, _I64(5)), _I64(BLOCK))
+    low, high = (_block(builder, words, builder.add(index, _I64(skip))) for skip in (0, BLOCK))
+    mask = builder.sub(builder.shl(_I64(1), size), _I64(1))
+    places, mask = (_spread(builder, builder.trunc(v, _I32), _BLOCK) for v in (start, mask))
+    bits = builder.and_(_call(builder, f"fshr.v{BLOCK}i32", _BLOCK, high, low, places), mask)
+    builder.store(bits, _place(builder, lines, _I64(0), _BLOCK), align=4)
+
+
+@primitive(types.int64)
+def equal_to(builder: Any, block: Any, index: Any) -> Any:
+    """A bit for each of BLOCK numbers that equals the one at `index`."""
+    one = _spread(builder, builder.load(builder.gep(block, [index])), _BLOCK)
+    same = builder.icmp_signed("==", _block(builder, block, _I64(0)), one)
+    return builder.zext(builder.bitcast(same, ir.IntType(BLOCK)), _I64)
+
+
+@primitive(types.void)
+def fill(builder: Any, block: Any, bits: Any, number: Any) -> None:
+    """Set those of BLOCK numbers whose bit is set."""
+    new = _spread(builder, builder.trunc(number, _I32), _BLOCK)
+    mixed = builder.select(_lanes(builder, bits, BLOCK), new, _block(builder, block, _I64(0)))
+    builder.store(mixed, _place(builder, block, _I64(0), _BLOCK), align=4)

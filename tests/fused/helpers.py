@@ -12,7 +12,7 @@ from growrl.agents.learner import UpdateRule
 from growrl.agents.replay import Replay
 from growrl.surgery.holding import Holder
 from growrl.surgery.layers import Dendrite, set_dendrites, set_mask, stages_of
-from growrl.surgery.state import ATTRIBUTE, Wrapping
+from growrl.surgery.wrapping import wrap
 
 ADAM = partial(torch.optim.Adam, lr=1e-3, eps=1e-5)
 RMSPROP = partial(torch.optim.RMSprop, lr=1e-3, alpha=0.95, eps=0.01)
@@ -60,7 +60,7 @@ def filled_replay(case):
 
 def network(case, seed=0):
     net = build_network(case.network, case.shape, case.actions, seed)
-    setattr(net, ATTRIBUTE, Wrapping(None, "single", torch.float32))
+    wrap(net, torch.as_tensor(observations(case, 2)))
     values, masks = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(7)
     for name, activations in case.dendrites.items():
         layer = net.get_submodule(name)

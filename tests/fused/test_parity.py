@@ -39,7 +39,7 @@ CASES = {
     "every tile": Case("conv:2x250", (4, 5, 7), optimizer=CENTRED),
     "many channels": Case("conv:70x5", (4, 4, 8)),
     "ten planes": Case(shape=(10, 10, 10)),
-    "most planes, all patches distinct": Case(shape=(6, 5, 14), density=0.5),
+    "most planes, all patches distinct": Case(shape=(6, 5, 10), density=0.5),
     "one position": Case(shape=(3, 3, 1), density=0.5),
     "bottleneck": Case("conv:17-3x17"),
     "conv dendrites": Case(dendrites={"conv": ALL_FOUR}),

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from growrl.kernels.layout import ACTIVATIONS, KERNEL, Layer, Network, Patches, Rows
+from growrl.kernels.layout import ACTIVATIONS, KERNEL, QUAD, Layer, Network, Patches, Rows
 from growrl.kernels.structs import aligned
-from growrl.kernels.vectors import CHUNK, LANES, WORD
+from growrl.kernels.vectors import BLOCK, CHUNK, LANES, WORD
 from growrl.surgery.layers import dendrites_of
 
 
@@ -34,7 +34,7 @@ def input_order(module: nn.Module, layer: Layer, shape: tuple[int, ...]) -> NDAr
     columns = np.arange(layer.positions * layer.inputs)
     if layer.grouped:
         grid = columns.reshape(layer.inputs, shape[0] - KERNEL + 1, shape[1] - KERNEL + 1)
-        return grid[:, ::-1].transpose(2, 1, 0).ravel()
+        return grid.transpose(2, 1, 0).ravel()
     if isinstance(module, nn.Conv2d):
         return columns.reshape(module.weight.shape[1:]).transpose(1, 2, 0).ravel()
     return columns
@@ -131,15 +131,18 @@ def _layer(module: Any, source: Rows, count: Any, capacity: int) -> Layer:
 
 def _group(layer: Layer, positions: int) -> None:
     layer.grouped, layer.positions, layer.inputs = True, positions, layer.inputs // positions
-    layer.groups = aligned(positions, np.int64)
-    layer.picks = aligned((positions, layer.capacity), np.int32)
-    layer.members = aligned((positions, layer.capacity), np.int32)
-    layer.pooled = aligned((layer.capacity, layer.width))
+    layer.capacity = padded(layer.capacity, BLOCK)
+    layer.groups, layer.run_counts = aligned((2, positions), np.int64)
+    layer.picks, layer.run_groups = aligned((2, positions, layer.capacity), np.int32)
+    layer.runs = aligned((positions, layer.capacity), np.int64)
+    layer.pooled = aligned((QUAD * layer.capacity + 1, layer.width))
+    layer.members = aligned((padded(positions, QUAD), layer.capacity), np.int32)
+    layer.members[positions:] = layer.pooled[:-1].size
 
 
 def _patches(net: Network, grouped: Layer, shape: tuple[int, ...]) -> Patches:
     most = net.capacity * grouped.positions
-    table_bits = (2 * most).bit_length()
+    table_bits, span = (2 * most).bit_length(), padded(net.cells, 32) // 32 + 1
     return Patches(
         height=shape[0],
         width=shape[1],
@@ -150,6 +153,8 @@ def _patches(net: Network, grouped: Layer, shape: tuple[int, ...]) -> Patches:
         table_bits=table_bits,
         places=aligned(most, np.int32),
         seen=aligned(most, np.int32),
-        keys=aligned((2, net.capacity), np.int64),
+        span=span,
+        words=aligned(grouped.capacity * span, np.int32),
+        lines=aligned(grouped.capacity * shape[0], np.int32),
         grouped=grouped,
     )

@@ -197,5 +197,5 @@ class PackedNetwork:
         if movable is not None:
             flags = np.zeros(matrix_rows(layer) * layer.width, np.bool_)
             block.pack(movable, flags)
-            tensor.partial, tensor.movable = True, packed_bits(flags)
+            tensor.movable = packed_bits(flags)
         return tensor
