@@ -147,3 +147,18 @@ class Batches(Struct):
     ends: Ints
     returns: Floats
     discounts: Floats
+
+
+class Course(Struct):
+    """States with their targets, and the batches and learning rates of some steps on them."""
+
+    frames: Bytes  # (states, frame_bytes)
+    targets: Floats  # (states, actions): probabilities if `softmax`, else outputs
+    softmax: int
+    levels: Floats  # (states,): targets for the mean output
+    level_weight: float
+    learns: int
+    batch_size: int
+    rows: Ints  # (steps, batch_size)
+    rates: Annotated[Any, np.float64]  # (steps,)
+    losses: Floats  # (steps,)

@@ -1,5 +1,6 @@
 """Which networks and optimizers the kernels can run."""
 
+import math
 import sys
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import nn
 from growrl.agents.learner import UpdateRule
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
 from growrl.kernels.layout import ACTIVATIONS, KERNEL, MAX_PLANES
-from growrl.surgery.layers import dendrites_of
+from growrl.surgery.layers import dendrites_of, has_foreign_forward, is_stock, weight_of
 
 _OPTIMIZERS = (torch.optim.RMSprop, torch.optim.Adam, torch.optim.AdamW)
 _UNSUPPORTED_OPTIONS = ("momentum", "amsgrad", "maximize")
@@ -42,6 +43,29 @@ def obstacle(
     return _network_obstacle(net, np.dtype(dtype)) or _optimizer_obstacle(optimizer)
 
 
+def misfit(net: nn.Module, target: nn.Module | None, shape: tuple[int, ...]) -> str | None:
+    """Which sizes disagree, if any. The kernels check no index, so none may."""
+    if target is not None and _sizes(target) != _sizes(net):
+        return "the target network differs from the online one in structure"
+    convolutional = isinstance(net, ConvQNetwork)
+    if convolutional and (len(shape) != 3 or min(shape[:2]) < KERNEL):
+        return f"its convolution takes observations of (height, width, planes), not {shape}"
+    inputs, positions = math.prod(shape), 1
+    if convolutional:
+        inputs, positions = shape[2], (shape[0] - KERNEL + 1) * (shape[1] - KERNEL + 1)
+    for layer in layers_of(net):
+        if isinstance(layer, nn.Linear):
+            inputs, positions = inputs * positions, 1
+        if weight_of(layer).shape[1] != inputs:
+            return f"the network's layers do not fit observations of {shape}"
+        inputs = len(weight_of(layer))
+    return None
+
+
+def _sizes(net: nn.Module) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in net.named_parameters()}
+
+
 def _network_obstacle(net: nn.Module, dtype: np.dtype[np.generic]) -> str | None:
     if type(net) not in (ConvQNetwork, MlpQNetwork):
         return f"it covers the built-in conv and mlp networks, not {type(net).__name__}"
@@ -65,6 +89,8 @@ def _network_obstacle(net: nn.Module, dtype: np.dtype[np.generic]) -> str | None
 
 
 def _is_as_built(layer: nn.Module, name: str) -> bool:
+    if not is_stock(layer) or has_foreign_forward(layer):
+        return False
     side = {"conv": KERNEL, "bottleneck": 1}.get(name)
     if side is None:
         return isinstance(layer, nn.Linear) and layer.bias is not None

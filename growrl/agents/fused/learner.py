@@ -13,6 +13,7 @@ from growrl.agents.replay import Replay
 from growrl.errors import GrowrlError
 from growrl.kernels import dqn
 from growrl.kernels.layout import Batches
+from growrl.kernels.sampling import OPEN
 
 
 class FusedLearner:
@@ -53,7 +54,7 @@ class FusedLearner:
 
     def update(self) -> float:
         replay = self.replay
-        if not replay.draws and not replay.flags.any():
+        if replay.flags[replay.newest - 1] == OPEN and not replay.flags.any():
             raise GrowrlError("The replay holds no transition yet. Add one before sampling.")
         replay.draws += 1
         return dqn.update(
@@ -79,7 +80,6 @@ class FusedLearner:
         self._packed = PackedNetwork(
             self.net, self.target, self.optimizer, shape, dtype, self.rule.batch_size
         )
-        record = self._packed.record
-        self._address: int = record.address
-        staged = record.staged.view(np.bool_) if record.boolean else record.inputs[0].view("f4")
-        self._staged = staged[: record.cells].reshape(shape)
+        if (action := self.replay.actions.max()) >= self._packed.record.actions:
+            raise GrowrlError(f"The replay holds action {action}, which the network lacks.")
+        self._address, self._staged = self._packed.record.address, self._packed.staged

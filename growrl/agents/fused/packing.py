@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from growrl.agents.fused.coverage import layers_of, obstacle
+from growrl.agents.fused.coverage import layers_of, misfit, obstacle
 from growrl.agents.fused.geometry import input_order, lay_out, matrix_rows, packed_bits
 from growrl.errors import GrowrlError
 from growrl.kernels.dqn import settle_moments
@@ -111,12 +111,15 @@ class PackedNetwork:
         dtype: np.dtype[Any],
         capacity: int,
     ) -> None:
-        if reason := obstacle(net, optimizer, None, dtype, next(net.parameters()).device):
+        device = next(net.parameters()).device
+        if reason := obstacle(net, optimizer, None, dtype, device) or misfit(net, target, shape):
             raise GrowrlError(
                 f"The fused backend cannot run this: {reason}. Use the torch backend."
             )
         self._optimizer = optimizer
         self.record = record = lay_out(layers_of(net), shape, dtype, capacity)
+        staged = record.staged.view(np.bool_) if record.boolean else record.inputs[0].view("f4")
+        self.staged = staged[: record.cells].reshape(shape)  # where acting reads its observation
         layers = record.layers
         self.online, self.target, self._means, self._squares = aligned((4, record.size))
         if target is None:
