@@ -17,6 +17,10 @@ from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, unkno
 COMMANDS = {
     "train": "train an agent, growing and pruning it as a strategy says",
     "evaluate": "score a policy on test episodes",
+    "export": "write a policy at another precision or as ONNX, and score it",
+    "inspect": "show a policy layer by layer",
+    "play": "record a policy playing, as a GIF",
+    "sweep": "run a study: games by arms by seeds, with controls",
 }
 
 

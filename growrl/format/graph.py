@@ -15,8 +15,8 @@ from growrl.format.signature import Structure, check_structure
 
 DENDRITE_ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
 UNARY = (
-    *DENDRITE_ACTIVATIONS,
-    *("silu", "gelu", "softplus", "exp", "log", "sqrt", "abs", "neg", "trunc"),
+    *("relu", "sigmoid", "tanh", "silu", "gelu", "softplus"),
+    *("exp", "log", "sqrt", "abs", "neg", "trunc"),
 )
 BINARY = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "greater", "equal")
 REDUCTIONS = ("mean", "sum", "max")

@@ -114,6 +114,6 @@ class Signature:
             f"its observation is over the limit of {checks.MAX_ACTIVATIONS:,} numbers",
         )
         check_structure(table["structure"], len(inputs), "the structure of the inputs")
-        spread = {list: "args", dict: "kwargs"}.get(type(table["structure"]), "single")
+        spread = {"list": "args", "dict": "kwargs"}.get(type(table["structure"]).__name__, "single")
         require(table["call"] in ("single", spread), "its way of calling does not fit its inputs")
         return cls(tuple(inputs), table["structure"], table["call"])

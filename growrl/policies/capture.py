@@ -3,8 +3,9 @@
 The network is recorded at two batch sizes. What differs between the records is the batch axis.
 """
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,10 @@ def capture_graph(
     if not takes_batches(net, signature):
         raise CaptureError("it does not give one row of output per observation for every batch")
     try:
-        graph, constants = _merge(*(_record(net, signature, size) for size in _RECORDED_SIZES))
+        first, second = (_record(net, signature, size) for size in _RECORDED_SIZES)
+        # A network that was loaded from a policy holds constants of its own.
+        names = (f"{CONSTANT_PREFIX}{number}" for number in itertools.count())
+        graph, constants = _merge(first, second, (name for name in names if name not in tensors))
         graph = Graph.from_json(graph.to_json(), len(signature.inputs))
         _check(net, signature, graph, {**tensors, **constants})
     except FormatError as error:
@@ -69,7 +73,7 @@ def _record(net: nn.Module, signature: Signature, size: int) -> _Record:
     return *tape.keep(outputs), structure
 
 
-def _merge(first: _Record, second: _Record) -> tuple[Graph, dict[str, Array]]:
+def _merge(first: _Record, second: _Record, names: Iterator[str]) -> tuple[Graph, dict[str, Array]]:
     (nodes, shapes, outputs, structure), (other_nodes, other_shapes, *_) = first, second
     if [node[:2] for node in nodes] != [node[:2] for node in other_nodes] or first[2:] != second[
         2:
@@ -84,7 +88,12 @@ def _merge(first: _Record, second: _Record) -> tuple[Graph, dict[str, Array]]:
         nodes, other_nodes, pairs[len(pairs) - len(nodes) :], strict=True
     ):
         if node.op == CONSTANT:
-            node = _constant(node.attributes["tensor"], other.attributes["tensor"], constants)
+            array = _one_row(node.attributes["tensor"], other.attributes["tensor"])
+            if not array.ndim and np.isfinite(array):
+                node = Node("number", (), {"value": float(array)})
+            else:
+                node = Node("tensor", (), {"name": next(names)})
+                constants[node.attributes["name"]] = array
         elif node.op == "reshape":
             node = _reshape(node, pairs[node.inputs[0]], after)
         elif node.op == "expand":
@@ -98,18 +107,14 @@ def _merge(first: _Record, second: _Record) -> tuple[Graph, dict[str, Array]]:
     return Graph(tuple(merged), tuple(outputs), structure), constants
 
 
-def _constant(tensor: Tensor, other: Tensor, constants: dict[str, Array]) -> Node:
+def _one_row(tensor: Tensor, other: Tensor) -> Array:
     """One row of a constant that has a row per observation, such as an initial state of zeros."""
     arrays = to_array(tensor), to_array(other)
     sizes = zip(tensor.shape, other.shape, strict=True)
     row = np.asarray(arrays[0][tuple(slice(None if a == b else 1) for a, b in sizes)])
     if not all((array == row).all() for array in arrays):
         raise CaptureError(_VARIES)
-    if not row.ndim and np.isfinite(row):
-        return Node("number", (), {"value": float(row)})
-    name = f"{CONSTANT_PREFIX}{len(constants)}"
-    constants[name] = row
-    return Node("tensor", (), {"name": name})
+    return row
 
 
 def _reshape(node: Node, before: tuple[Shape, Shape], after: tuple[Shape, Shape]) -> Node:

@@ -63,12 +63,12 @@ def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyF
     wrapping_of(net)
     within_element_limit([tuple(tensor.shape) for tensor in net.parameters()])
     weights, signature = weights_of(net), signature_of(net)
+    graph = no_graph = None
     try:
         graph, constants = capture_graph(net, signature, weights.tensors)
     except CaptureError as error:
-        graph, no_graph = None, str(error)
+        no_graph = str(error)
     else:
-        no_graph = None
         read = {node.attributes["name"] for node in graph.nodes if node.op == "tensor"}
         weights = without(weights, scratch_buffers(net) - read)
         buffers = {*weights.buffers, *constants}

@@ -214,7 +214,7 @@ def _add_loose_tensors(net: nn.Module, graph: Graph, weights: Weights) -> None:
             continue
         tensor = torch.tensor(weights.tensors[name])
         if name in weights.buffers:
-            parent.register_buffer(key, tensor)
+            parent.register_buffer(key, tensor, persistent=not key.startswith(CONSTANT_PREFIX))
         else:
             parent.register_parameter(key, nn.Parameter(tensor))
 

@@ -115,13 +115,13 @@ def empty_layer(node: Node, x: Shape, tensors: dict[str, Shape]) -> nn.Module:
                 return nn.Linear(weight[1], weight[0], bias)
             case "conv":
                 groups, mode = given.get("groups", 1), given.get("padding_mode", "zeros")
-                geometry: Any = Geometry.of(node, weight[2:])
+                kernel, stride, padding, dilation = Geometry.of(node, weight[2:])
                 layer: nn.Module = _CONVOLUTIONS[len(x)](
-                    x[1], weight[0], *geometry, groups=groups, bias=bias, padding_mode=mode
+                    x[1], weight[0], kernel, stride, padding, dilation, groups, bias, mode
                 )
                 return layer
             case "embedding":
-                return nn.Embedding(*weight, _weight=torch.empty(weight))
+                return nn.Embedding(weight[0], weight[1], _weight=torch.empty(weight))
             case "batch_norm":
                 layer = _BATCH_NORMS[len(x)](x[1], given["eps"], affine=bool(weight))
             case "group_norm":

@@ -84,7 +84,7 @@ class _ReadGuard(TorchFunctionMode):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, tape: Tape) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
         self._paused = False
         self._rewriting = 0

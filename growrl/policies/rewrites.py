@@ -131,6 +131,19 @@ def _minimum(x: Tensor, *rest: Any) -> Tensor | None:
     return None if rest and isinstance(rest[0], Tensor) else -(-x).amax(*rest)
 
 
+def _lstm_layer(steps: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    weight_ih, weight_hh, bias_ih, bias_hh, hidden, cell, reverse, *_, has_biases = arguments[:12]
+    biases = (bias_ih, bias_hh) if has_biases else (None, None)
+    order, outputs = -1 if reverse else 1, []
+    for drive in functional.linear(steps, weight_ih, biases[0]).unbind()[::order]:
+        gates = drive + functional.linear(hidden, weight_hh, biases[1])
+        admit, forget, candidate, emit = gates.chunk(4, -1)
+        cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        hidden = emit.sigmoid() * cell.tanh()
+        outputs.append(hidden)
+    return torch.stack(outputs[::order]), hidden, cell
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "t": lambda x: _transpose(x, 0, -1),
     "transpose": _transpose,
@@ -180,6 +193,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "std": lambda *arguments: _variance(*arguments).sqrt(),
     "linalg_vector_norm": _norm,
     "_weight_norm_interface": _weight_norm,
+    "mkldnn_rnn_layer": _lstm_layer,
     "convolution": _convolution,
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,

@@ -73,7 +73,7 @@ def translate(tape: Tape, name: str, given: dict[str, Any], result: Any) -> bool
 
 
 def _is_standard(given: dict[str, Any]) -> bool:
-    return given.get("approximate", "none") == "none" and given.get("beta", 1) == 1
+    return bool(given.get("approximate", "none") == "none" and given.get("beta", 1) == 1)
 
 
 def _is_pair(given: dict[str, Any]) -> bool:

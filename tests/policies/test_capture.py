@@ -1,0 +1,249 @@
+"""What a forward pass may contain, and what happens when it contains something else."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+
+import growrl
+from growrl import GrowrlError
+from growrl.format.graph import SCHEMAS
+from growrl.format.policy import read_policy
+from growrl.policies import rewrites
+from tests.policies.helpers import assert_close, assert_runs_everywhere, grow
+
+
+class Custom(nn.Module):
+    """`function(self, x)` as a network, with a few layers and tensors at hand."""
+
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        self.fc = nn.Linear(6, 6)
+        self.kernel = nn.Parameter(torch.randn(4, 1, 3, 3) / 3)
+        self.register_buffer("support", torch.linspace(-1, 1, 3))
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
+
+
+def side_by_side(*functions):
+    return lambda net, x: torch.cat([f(net.fc(x) * 3).flatten(1) for f in functions], 1)
+
+
+def in_place(net, x):
+    y = x / 2
+    y += net.fc(x)
+    y *= 3
+    total = torch.zeros(len(x), 6)
+    total += y.relu_()
+    return total.clamp_(max=2)
+
+
+def on_images(*modules):
+    return lambda: nn.Sequential(*[make() for make in modules], nn.Flatten())
+
+
+VECTORS = {
+    "activations": side_by_side(
+        *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.celu, F.gelu, F.silu, F.mish, F.glu),
+        *(F.softplus, F.softsign, F.hardtanh, F.hardsigmoid, F.hardswish, F.logsigmoid),
+        *(torch.sigmoid, torch.tanh, lambda y: F.gelu(y, approximate="tanh")),
+        *(lambda y: F.softplus(y, beta=2), lambda y: y.softmax(-1), lambda y: y.log_softmax(1)),
+    ),
+    "arithmetic": side_by_side(
+        lambda y: (1 - y) / 3 + 2 / (y.abs() + 1) - (y / 4) ** 2 + 2 ** (y / 4),
+        lambda y: y.sign() * y.abs().log1p() + (y / 9).expm1() - (y * y + 1).rsqrt(),
+        lambda y: torch.maximum(y, -y / 2) + torch.min(y, y / 2) + (y.abs() + 1).sqrt().log(),
+        lambda y: torch.add(y, y, alpha=0.5).sub(y, alpha=2).addcmul(y, y, value=0.1),
+        lambda y: y.long().float() + y.double().float(),
+    ),
+    "comparisons": side_by_side(
+        lambda y: torch.where(y > 0, y, 0.5) + (y <= 1) + (y >= -1) * 2.0 + (y < 0).float(),
+        lambda y: y.masked_fill(~(y > -1), float("-inf")).exp() / 9 + y.relu().bool(),
+    ),
+    "reductions": side_by_side(
+        lambda y: y - y.mean() + y.sum(1, keepdim=True) / 6 - y.max(1, keepdim=True)[0],
+        lambda y: torch.stack([y.amin(1), y.std(1), y.var(-1) / 9, y.norm(dim=1)], 1),
+        F.normalize,
+    ),
+    "shapes": side_by_side(
+        lambda y: y.view(-1, 2, 3).transpose(1, 2).reshape(len(y), -1)[:, 1:-1:2],
+        lambda y: y[:, -1, None].expand_as(y) + y[:, :1].expand(y.size(0), 6),
+        lambda y: y[:, :1].repeat(1, 3) + y.split([3, 3], 1)[1],
+        lambda y: F.pad(y.repeat(1, 2), (1, 2), value=0.5) + y.unbind(1)[2].unsqueeze(-1),
+    ),
+    "in_place": in_place,
+    "distributional": lambda net, x: (net.fc(x).view(-1, 2, 3).softmax(2) * net.support).sum(2),
+    "products": lambda net, x: (
+        torch.einsum("bi,bj->bij", x, net.fc(x)).flatten(1)[:, :2]
+        + x.view(-1, 2, 3) @ net.support
+        + x @ net.fc.weight.T[:, :2]
+    ),
+    "constants": lambda net, x: x * torch.arange(6) + x.new_ones(6) + torch.tensor(0.5),
+    "forward_called_directly": lambda net, x: net.fc.forward(x),
+    "shape_tests": lambda net, x: net.fc(x if x.dim() == 2 and len(x) else x[None]),
+    "unused_work": lambda net, x: (x.sort(), net.fc(x))[1],
+}
+IMAGES = {
+    "geometry": on_images(lambda: nn.Conv2d(2, 4, (3, 2), (2, 1), (1, 2), (1, 2), groups=2)),
+    "padding_modes": on_images(
+        *(
+            lambda mode=mode: nn.Conv2d(2, 2, 3, padding=(1, 2), padding_mode=mode)
+            for mode in ("circular", "reflect", "replicate")
+        )
+    ),
+    "same_padding": on_images(lambda: nn.Conv2d(2, 3, 3, padding="same", bias=False)),
+    "pooling": on_images(
+        lambda: nn.Conv2d(2, 3, 1),
+        lambda: nn.MaxPool2d(3, 1, 1),
+        lambda: nn.AvgPool2d(2, 2, 1),
+        lambda: nn.AdaptiveMaxPool2d((4, 2)),
+        lambda: nn.AdaptiveAvgPool2d(2),
+        lambda: nn.AdaptiveAvgPool2d(1),
+    ),
+    "norms": on_images(
+        lambda: nn.Conv2d(2, 4, 3),
+        lambda: nn.BatchNorm2d(4, affine=False),
+        lambda: nn.GroupNorm(4, 4),
+        lambda: nn.GroupNorm(2, 4, affine=False),
+        lambda: nn.LayerNorm([4, 4], elementwise_affine=False),
+        lambda: nn.LayerNorm(4, bias=False),
+        lambda: nn.RMSNorm(4),
+    ),
+    "linear_on_the_last_axis": on_images(lambda: nn.Linear(6, 3)),
+    "functional_layers": lambda: Custom(
+        lambda net, x: F.layer_norm(
+            F.group_norm(F.conv2d(x, net.kernel, net.fc.bias[:4], groups=2), 2, net.fc.bias[:4]),
+            [4],
+            net.fc.bias[2:],
+        ).flatten(1)
+    ),
+    "weight_norm": on_images(
+        lambda: nn.Conv2d(2, 2, 1), lambda: parametrizations.weight_norm(nn.Conv2d(2, 3, 3))
+    ),
+    "embedding": lambda: Custom(
+        lambda net, x: net.table((x > 0).long()).flatten(1), table=nn.Embedding(2, 3)
+    ),
+    "lstm": lambda: Custom(
+        lambda net, x: net.rnn(x[:, 0, :3])[0].flatten(1),
+        rnn=nn.LSTM(6, 4, batch_first=True, bidirectional=True),
+    ),
+    "cells": lambda: Custom(
+        lambda net, x: net.gru(net.lstm(x[:, 0, 0])[0]),
+        lstm=nn.LSTMCell(6, 5),
+        gru=nn.GRUCell(5, 4),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VECTORS)
+def test_common_operations_run_everywhere(name, path):
+    net = growrl.wrap(Custom(VECTORS[name]), torch.randn(2, 6))
+    assert_runs_everywhere(net, torch.randn(9, 6), path)
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_common_layers_run_everywhere(name, path):
+    net = growrl.wrap(IMAGES[name](), torch.randn(2, 2, 6, 6))
+    if isinstance(net, nn.Sequential):
+        grow(net, "sigmoid", "relu", "tanh")
+    assert_runs_everywhere(net, torch.randn(4, 2, 6, 6), path)
+
+
+def test_the_cases_above_cover_every_operation_of_the_format(path):
+    seen = set()
+    nets = [(Custom(function), (6,)) for function in VECTORS.values()]
+    for net, shape in nets + [(make(), (2, 6, 6)) for make in IMAGES.values()]:
+        growrl.export(growrl.wrap(net, torch.randn(2, *shape)), path)
+        seen |= {node.op for node in read_policy(path).graph.nodes}
+    assert seen == set(SCHEMAS)
+
+
+class Stepper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(6, 4, 2, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x, state):
+        outputs, state = self.gru(x[:, None], state)
+        return self.head(outputs[:, 0]), state
+
+
+@pytest.mark.parametrize("as_keywords", [False, True])
+def test_a_recurrent_state_keeps_its_batch_axis_second(as_keywords, path):
+    def inputs(n):
+        pair = torch.randn(n, 6), torch.randn(2, n, 4)
+        return dict(zip(("x", "state"), pair, strict=True)) if as_keywords else pair
+
+    net = growrl.wrap(Stepper(), inputs(1))
+    assert_runs_everywhere(net, inputs(5), path)
+    if not as_keywords:
+        x, state = inputs(1)
+        action = growrl.runtime.load_policy(path).act((x[0].numpy(), state[:, 0].numpy()))
+        assert action == net(x, state)[0].argmax()
+
+
+def test_an_example_without_a_batch_axis_and_a_network_that_is_one_layer(path):
+    net = grow(growrl.wrap(nn.Linear(6, 3), torch.randn(6)), "tanh")
+    assert_runs_everywhere(net, torch.randn(4, 6), path)
+    assert growrl.runtime.load_policy(path).observation_shape == (6,)
+
+
+def remembers(net, x):
+    net.previous = net.fc(x) + getattr(net, "previous", 0)
+    return net.previous
+
+
+def writes_through_a_view(net, x):
+    y = net.fc(x)
+    y[:, :2] *= 2
+    return y
+
+
+UNFAITHFUL = {
+    "if": (lambda net, x: net.fc(x) if x.abs().max() < 1e9 else -x, "`if` on a tensor"),
+    "item": (lambda net, x: net.fc(x) / max(1e9, x.max().item()), "`if` on a tensor"),
+    "numpy": (lambda net, x: net.fc(x) if x.numpy().max() < 1e9 else x, "`if` on a tensor"),
+    "unknown": (lambda net, x: net.fc(x).cumsum(1), "'cumsum'"),
+    "indices": (lambda net, x: net.fc(x) + x.max(1, keepdim=True).indices, "'max'"),
+    "random": (lambda net, x: net.fc(x) + torch.randn(6), "random numbers"),
+    "batch_size": (lambda net, x: net.fc(x) / len(x), "changes with the batch size"),
+    "lone_observation": (lambda net, x: net.fc(x) * (1 + (len(x) == 1)), "does not compute"),
+    "one_row_only": (lambda net, x: net.fc(x.view(1, 6)), "one row of output"),
+    "state": (remembers, "from call to call"),
+    "view": (writes_through_a_view, "does not compute"),
+    "extra_output": (lambda net, x: (net.fc(x), None), "other than tensors"),
+}
+
+
+@pytest.mark.parametrize("name", UNFAITHFUL)
+def test_what_no_graph_can_stand_for_loads_into_its_class_only(name, path):
+    function, reason = UNFAITHFUL[name]
+    net = grow(growrl.wrap(Custom(function), torch.randn(1, 6)), "tanh")
+    growrl.export(net, path)
+    for load in (growrl.load, growrl.runtime.load_policy):
+        with pytest.raises(GrowrlError, match=r"growrl\.load\(path, into=") as refusal:
+            load(path)
+        assert reason in str(refusal.value)
+    with pytest.raises(GrowrlError, match="cannot be written as ONNX"):
+        growrl.export(net, path.with_suffix(".onnx"))
+    x = torch.randn(1, 6)
+    assert_close(growrl.load(path, into=Custom(function)).fc(x), net.fc(x), 0)
+
+
+def test_a_wrong_translation_is_caught_at_export(path, monkeypatch):
+    monkeypatch.setitem(rewrites.REWRITES, "mish", F.silu)
+    net = growrl.wrap(Custom(lambda net, x: F.mish(net.fc(x))), torch.randn(2, 6))
+    growrl.export(net, path)
+    assert "does not compute" in read_policy(path).no_graph
