@@ -1,0 +1,119 @@
+"""A sweep's arms: those of its file, then the controls that they ask for. All are checked here."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from growrl.errors import GrowrlError, suggest
+from growrl.options import parse_count
+from growrl.studies import controls
+from growrl.studies.design import Design, Treatment, dense_treatment
+from growrl.studies.jobs import digest
+from growrl.studies.records import ArmRecord
+from growrl.studies.spec import Control, SweepSpec, read_seeds, within
+
+
+@dataclass
+class Arm:
+    treatment: Treatment
+    """For a control that is sized to another arm, that arm's."""
+    seeds: tuple[int, ...]
+    record: ArmRecord
+    sized_as: Control | None = None
+    sizes: dict[str, int | None] = field(default_factory=dict)
+    """For such a control, by game: its size, or None if the other arm's results decide it."""
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+
+def plan_arms(spec: SweepSpec, design: Design) -> list[Arm]:
+    arms = []
+    for name, arm in spec.arms.items():
+        with within(f"arm {name!r}"):
+            branch_at = spec.branch_at if arm.branch_at is None else arm.branch_at
+            treatment = Treatment(name, arm.settings, arm.size, branch_at)
+            arms.append(_checked(design, treatment, _some_of(spec.seeds, arm.seeds)))
+    for arm in list(arms):
+        for kind in spec.arms[arm.name].controls:
+            with within(f"arm {arm.name!r}"):
+                control = _control(spec, design, arm, kind)
+            arm.record.controls[kind] = _join(arms, control).name
+    return arms
+
+
+def choose_baseline(spec: SweepSpec, design: Design, arms: list[Arm]) -> str:
+    names = [arm.name for arm in arms]
+    if spec.baseline is not None:
+        if spec.baseline not in names:
+            hint = suggest(spec.baseline, names)
+            raise GrowrlError(f"baseline: there is no arm {spec.baseline!r}. {hint}")
+        return spec.baseline
+    dense = {game: design.dense(game, 0).key for game in spec.games}
+    found = [arm.name for arm in arms if arm.record.definition == dense]
+    return next(iter([*found, *(name for name in names if name.lower() == "dense"), *names]))
+
+
+def _some_of(seeds: tuple[int, ...], wanted: Any) -> tuple[int, ...]:
+    """A list as it is. A count takes the first of `seeds`, and goes on from the last of them."""
+    if wanted is None:
+        return seeds
+    try:
+        if isinstance(wanted, list | tuple):
+            return read_seeds(wanted)
+        return (*seeds, *read_seeds(wanted, max(seeds) + 1))[: parse_count(wanted)]
+    except ValueError as error:
+        raise GrowrlError(f"seeds: {error}.") from None
+
+
+def _checked(design: Design, treatment: Treatment, seeds: tuple[int, ...]) -> Arm:
+    jobs = {game: design.job(treatment, game, 0) for game in design.spec.games}
+    for job in jobs.values():
+        design.check(job.settings)
+    definition = {game: job.key for game, job in jobs.items()}
+    return Arm(treatment, seeds, ArmRecord(name=treatment.name, definition=definition))
+
+
+def _control(spec: SweepSpec, design: Design, arm: Arm, kind: Control) -> Arm:
+    settings = {game: design.job(arm.treatment, game, 0).settings for game in spec.games}
+    if kind == "dense":
+        if all(own.frames == design.dense(g, 0).settings.frames for g, own in settings.items()):
+            return _checked(design, dense_treatment(), arm.seeds)
+        frames = settings[spec.games[0]].frames
+        name = f"dense, {frames:,} frames"
+        return _checked(design, dense_treatment(name, frames=frames), arm.seeds)
+    name = f"{arm.name}, {'no dendrites' if kind == 'no-dendrites' else 'scratch'}"
+    sizes = {game: controls.promised_size(own) for game, own in settings.items()}
+    for game, own in settings.items():
+        size = sizes[game] or own.schedule.target_parameters
+        size = size or design.sizer(game).parameters(own.network)
+        if kind == "scratch":
+            treatments = controls.scratch_grid(design, spec.scratch, own, name, size)
+        else:
+            treatments = [controls.without_dendrites(design, arm.treatment, own, name, size)]
+        design.check(design.job(treatments[0], game, 0).settings)
+    seeds, recipe = arm.seeds, [str(kind)]
+    if kind == "scratch":
+        with within("scratch"):
+            seeds = _some_of(arm.seeds, spec.scratch.seeds)
+        recipe.append(spec.scratch.model_dump_json(exclude={"seeds"}))
+        if shared := set(seeds) & set(spec.scratch.grid_seeds):
+            raise GrowrlError(
+                f"scratch.grid_seeds: the control is reported on seed {min(shared)}, so it cannot "
+                "be chosen on it too. List other seeds."
+            )
+    definition = {game: digest([key, *recipe]) for game, key in arm.record.definition.items()}
+    record = ArmRecord(name=name, definition=definition)
+    return replace(arm, seeds=seeds, record=record, sized_as=kind, sizes=sizes)
+
+
+def _join(arms: list[Arm], control: Arm) -> Arm:
+    """Add `control` to `arms`, or its seeds to the arm that already is that control."""
+    for arm in arms:
+        if arm.record.definition == control.record.definition:
+            arm.seeds = tuple(dict.fromkeys([*arm.seeds, *control.seeds]))
+            return arm
+    while any(arm.name == control.name for arm in arms):
+        control.record.name += " (control)"
+    arms.append(control)
+    return control

@@ -1,0 +1,93 @@
+"""What an arm must beat before its result is credited to growth."""
+
+from dataclasses import replace
+from typing import Any
+
+from growrl.agents.names import parse_network
+from growrl.errors import GrowrlError
+from growrl.runs.settings import Settings
+from growrl.studies.design import Design, Treatment, dense_treatment
+from growrl.studies.spec import ScratchSpec
+from growrl.tracking.plan import CUTTING, GROWING
+from growrl.tracking.schedule import Step
+
+# Few channels and many units, as many of each, and a bottleneck. Which is best differs by game.
+_SHAPES = {"conv": ("conv:4x32", "conv:8x8", "conv:10-2x16"), "mlp": ("mlp:32", "mlp:32x32")}
+_RATE_FACTORS = (1, 2, 4)
+
+
+def promised_size(settings: Settings) -> int | None:
+    """The size that a run will end at, or just under; None if only its result can tell."""
+    steps = settings.schedule.plan
+    if steps and _last_cut(steps) <= max(_places(steps, GROWING), default=-1):
+        return None
+    return None if any(step.network for step in steps) else settings.schedule.target_parameters
+
+
+def without_dendrites(
+    design: Design, arm: Treatment, settings: Settings, name: str, size: int
+) -> Treatment:
+    """`arm`, whose runs have `settings`, with `size` parameters spent on plain units instead."""
+    steps, sizer = settings.schedule.plan, design.sizer(settings.env)
+    if not _places(steps, {"dendrites"}):
+        raise GrowrlError("controls: its plan has no dendrites step. Remove 'no-dendrites'.")
+    plain = [step for step in steps if step.step != "dendrites" and step.prune_what == "units"]
+    plan: list[dict[str, Any]] = [step.model_dump(mode="json") for step in plain]
+    # The first step that is left must wait as long as the one that went.
+    if plan and "first" in steps[0].model_fields_set:
+        plan[0].setdefault("first", steps[0].first)
+    control = replace(arm, name=name, size=None)
+    schedule: dict[str, Any] = {"plan": plan, "target_parameters": size, "max_parameters": None}
+    students = [step for step in plan if step.get("network")]
+    start = students[-1]["network"] if students else settings.network
+    cut = _last_cut(plain)
+    if cut >= 0 and not plain[cut].network and sizer.parameters(start) >= size:
+        return control.changed(schedule=schedule)
+    # No cut makes the size, so the network that the dendrites grew on is built that large.
+    start_size = sizer.parameters(start)
+    fitted = start if start_size == size else sizer.fit(start, size)
+    if students and fitted:
+        students[-1]["network"] = fitted
+    elif start_size <= size:
+        schedule["target_parameters"] = None
+        if fitted and not arm.branch_at:
+            control = control.changed(network=fitted)
+        elif start_size < size:
+            grown = [{**step.model_dump(mode="json"), "step": "widen"} for step in steps]
+            kept = zip(steps, grown, strict=True)
+            schedule["plan"] = [new for old, new in kept if old.step in GROWING]
+            schedule["max_parameters"] = size
+    return control.changed(schedule=schedule)
+
+
+def scratch_grid(
+    design: Design, grid: ScratchSpec, settings: Settings, name: str, size: int
+) -> list[Treatment]:
+    """Plain networks of `size` parameters, at the frames of `settings`: one for each grid point."""
+    sizer, dense = design.sizer(settings.env), design.dense(settings.env, 0).settings
+    shapes = grid.shapes or _SHAPES.get(parse_network(dense.network).kind)
+    if shapes is None:
+        raise GrowrlError(
+            f"scratch.shapes: {dense.network} cannot be scaled. List some, as in ['mlp:32']."
+        )
+    networks = dict.fromkeys(filter(None, (sizer.fit(shape, size) for shape in shapes)))
+    if not networks:
+        raise GrowrlError(
+            f"scratch.shapes: none can be scaled to {size:,} parameters. List conv or mlp shapes, "
+            "or raise the size."
+        )
+    rates = grid.learning_rates or [dense.learning_rate * factor for factor in _RATE_FACTORS]
+    return [
+        dense_treatment(name, frames=settings.frames, network=network, learning_rate=rate)
+        for network in networks
+        for rate in rates
+    ]
+
+
+def _places(steps: tuple[Step, ...], names: set[str] | frozenset[str]) -> list[int]:
+    return [place for place, step in enumerate(steps) if step.step in names]
+
+
+def _last_cut(steps: tuple[Step, ...] | list[Step]) -> int:
+    cuts = (place for place, step in enumerate(steps) if step.step in CUTTING or step.network)
+    return max(cuts, default=-1)

@@ -1,0 +1,116 @@
+"""From a study's tables to jobs, and the check that each could start."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from growrl.errors import GrowrlError
+from growrl.runs.continuation import branched_settings
+from growrl.runs.recipes import merge, resolve
+from growrl.runs.settings import Settings
+from growrl.studies.jobs import Job
+from growrl.studies.shapes import Sizer
+from growrl.studies.spec import StudySpec, within
+
+_STATIC = {"strategy": "static", "schedule": {"plan": [], "target_parameters": None}}
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What an arm or a trial does differently from the study's settings."""
+
+    name: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    size: float | None = None
+    branch_at: int = 0
+
+    def changed(self, **settings: Any) -> "Treatment":
+        return replace(self, settings=merge(self.settings, settings))
+
+
+def dense_treatment(name: str = "dense", **settings: Any) -> Treatment:
+    """The study's settings with no restructuring."""
+    return Treatment(name, merge(_STATIC, settings))
+
+
+class Design:
+    """Makes the jobs of one study. `branch_frames` are all the frames at which they branch."""
+
+    def __init__(self, spec: StudySpec, branch_frames: Iterable[int], *, local: bool) -> None:
+        self.spec, self._local = spec, local
+        self._branch_frames = sorted(set(branch_frames) - {0})
+        self._sizers: dict[str, Sizer] = {}
+        self._dense: dict[tuple[str, int], Job] = {}
+        with within("settings"):
+            resolve({"env": spec.games[0]}, spec.settings)
+        for game in spec.game_settings:
+            with within(f"game_settings.{game}"):
+                resolve(self.layers(Treatment(""), game))
+
+    def sizer(self, game: str) -> Sizer:
+        if game not in self._sizers:
+            with within("games"):
+                self._sizers[game] = Sizer(game)
+        return self._sizers[game]
+
+    def dense_parameters(self, game: str) -> int:
+        return self.sizer(game).parameters(self.dense(game, 0).settings.network)
+
+    def layers(self, treatment: Treatment, game: str) -> dict[str, Any]:
+        """Everything that the file says about `treatment` on `game`, as a settings file would."""
+        spec = self.spec
+        given = merge({"env": game}, spec.settings, spec.game_settings.get(game, {}))
+        if treatment.size is None:
+            return merge(given, treatment.settings)
+        if "target_parameters" in merge(treatment.settings).get("schedule", {}):
+            raise GrowrlError("size: it sets schedule.target_parameters. Give one of the two.")
+        target = max(1, int(treatment.size * self.dense_parameters(game) + 1e-6))
+        return merge(given, treatment.settings, {"schedule": {"target_parameters": target}})
+
+    def dense(self, game: str, seed: int) -> Job:
+        """The dense run: a chain of trunks, one for each frame at which anything branches."""
+        if (game, seed) not in self._dense:
+            settings = resolve(self.layers(dense_treatment(), game), {"seed": seed})
+            trunk = None
+            for frame in (frame for frame in self._branch_frames if frame < settings.frames):
+                label = _label(f"dense to frame {frame:,}", game, seed)
+                trunk = Job(settings, label, trunk, stop_at=frame)
+            self._dense[game, seed] = Job(settings, _label("dense", game, seed), trunk)
+        return self._dense[game, seed]
+
+    def job(self, treatment: Treatment, game: str, seed: int, *, disposable: bool = False) -> Job:
+        given, dense = self.layers(treatment, game), self.dense(game, seed)
+        label = _label(treatment.name, game, seed)
+        job = Job(resolve(given, {"seed": seed}), label, disposable=disposable)
+        if job.identity == dense.identity:
+            return replace(job, origin=dense.origin, disposable=False)
+        if not treatment.branch_at:
+            return job
+        frames = min(dense.settings.frames, job.settings.frames)
+        if treatment.branch_at >= frames:
+            raise GrowrlError(f"branch_at: it must be less than `frames` ({frames:,}).")
+        trunk = dense.origin
+        while trunk and trunk.stop_at != treatment.branch_at:
+            trunk = trunk.origin
+        changes = merge({"strategy": job.settings.strategy}, given)
+        try:
+            settings = branched_settings(dense.settings, treatment.branch_at, changes, print)
+        except GrowrlError as error:
+            cause = str(error).partition(" Leave it out")[0]
+            raise GrowrlError(f"{cause} Set it under [settings], or give branch_at = 0.") from None
+        return replace(job, settings=settings, origin=trunk, changes=changes)
+
+    def check(self, settings: Settings) -> None:
+        """Raise what a run with `settings` would raise as it starts."""
+        from growrl.runs.assembly import assemble, isolated_torch
+
+        self.sizer(settings.env)
+        # A cluster's workers may have devices that this machine lacks.
+        settings = settings if self._local else settings.replace(device="cpu")
+        with isolated_torch(settings), closing(assemble(settings)):
+            pass
+
+
+def _label(name: str, game: str, seed: int) -> str:
+    return f"{name}, {game}, seed {seed}"

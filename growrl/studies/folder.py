@@ -1,0 +1,120 @@
+"""Where a study keeps its files, and what they say of a job's progress."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from growrl.errors import GrowrlError
+from growrl.files import write_atomically
+from growrl.runs.folder import RunFolder
+from growrl.studies.jobs import Job, agrees
+from growrl.studies.records import DamagedRecordError, Manifest, Result, read_record
+
+_IGNORED = (
+    b"# The rest is small, and enough for `growrl report`.\n/runs/\n/optuna.db*\n/.lock\n/.owner\n"
+)
+
+
+class StudyFolder:
+    """The paths of one study. No file in it names the folder, so it can be moved."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "study.json"
+        self.source = path / "study.toml"
+        self.database = path / "optuna.db"
+        self.owner = path / ".owner"
+        self.winners = path / "winners"
+        self.report = path / "report"
+
+    def run(self, job: Job) -> RunFolder:
+        return RunFolder(self.path / "runs" / job.key)
+
+    def result_path(self, key: str) -> Path:
+        if not re.fullmatch(r"[\w-]+", key):
+            raise DamagedRecordError(f"{self.manifest} names no run by {key!r}. Restore it.")
+        return self.path / "results" / f"{key}.json"
+
+    def result(self, job: Job) -> Result | None:
+        """The result of `job`, if it has finished with just these settings."""
+        with suppress(FileNotFoundError, DamagedRecordError):
+            result = read_record(self.result_path(job.key), Result)
+            if agrees(result.settings, job.identity):
+                return result
+        return None
+
+    def frame(self, job: Job) -> int | None:
+        """The frame of the newest checkpoint of `job`."""
+        return max(self.run(job).checkpoints(), default=None) if self._holds(job) else None
+
+    def done(self, job: Job) -> bool:
+        return self.frame(job) == job.stop_at if job.stop_at else self.result(job) is not None
+
+    def prepare(self, job: Job) -> None:
+        """Make the run folder of `job`, emptied if it was begun under other settings."""
+        if not self._holds(job):
+            shutil.rmtree(self.run(job).path, ignore_errors=True)
+            write_atomically(self._identity(job), json.dumps(job.identity).encode())
+
+    def read_manifest(self) -> Manifest:
+        if not self.manifest.is_file():
+            single = RunFolder(self.path).config.exists()
+            raise GrowrlError(
+                f"{self.path} holds {'one run, not a' if single else 'no'} study. Give the --out "
+                "folder of `growrl sweep` or `growrl tune`."
+            )
+        return read_record(self.manifest, Manifest)
+
+    @contextmanager
+    def claimed(self, source: Path) -> Iterator[None]:
+        """Be the folder's only writer, and keep a copy of the study file `source` in it."""
+        if RunFolder(self.path).config.exists() and RunFolder(self.path).checkpoints():
+            raise GrowrlError(f"{self.path} holds a single run. Give the study another --out.")
+        text = source.read_bytes()
+        if self.source.exists() and self.source.read_bytes() != text and not self._is_study():
+            raise GrowrlError(f"{self.source} is another file. Give the study another --out.")
+        with RunFolder(self.path).locked():
+            with suppress(FileNotFoundError, DamagedRecordError):
+                read_record(self.manifest, Manifest)  # a newer format must not be written over
+            if not (self.path / ".gitignore").exists():
+                write_atomically(self.path / ".gitignore", _IGNORED)
+            if source.resolve() != self.source.resolve():
+                write_atomically(self.source, text)
+            yield
+
+    def _is_study(self) -> bool:
+        return self.manifest.exists() or self.owner.exists()
+
+    def _identity(self, job: Job) -> Path:
+        return self.run(job).path / "identity.json"
+
+    def _holds(self, job: Job) -> bool:
+        try:
+            return agrees(json.loads(self._identity(job).read_bytes()), job.identity)
+        except (OSError, ValueError):
+            return False
+
+
+def pack(run: RunFolder) -> dict[str, bytes]:
+    """The files from which `run` can go on elsewhere. The checkpoint and summary come last."""
+    older = list(run.checkpoints().values())[:-1]
+    files = [path for path in run.contents() if path not in older]
+    files.sort(key=lambda path: (path == run.summary, path.parent == run.checkpoint))
+    return {path.relative_to(run.path).as_posix(): path.read_bytes() for path in files}
+
+
+def unpack(files: dict[str, bytes], run: RunFolder) -> None:
+    """Write what `pack` gave. Cut short, it leaves a run that goes on from its old checkpoint."""
+    for name, data in files.items():
+        if not re.fullmatch(r"(\w+/)?\w[\w.-]*", name):
+            raise GrowrlError(f"A worker sent {name!r}, which is no file of a run.")
+        write_atomically(run.path / name, data)
+
+
+def thin_checkpoints(run: RunFolder, *, keep: int) -> None:
+    """Delete all but the newest `keep`. Each holds a replay, and a study has hundreds."""
+    for path in list(reversed(run.checkpoints().values()))[keep:]:
+        path.unlink()

@@ -1,0 +1,146 @@
+"""The JSON files of a study folder. They hold all that a report needs, and no weights."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from growrl.errors import GrowrlError
+from growrl.files import write_atomically
+from growrl.studies.spec import Control
+
+FORMAT = 1
+
+Kind = TypeVar("Kind", bound="Versioned")
+
+
+class DamagedRecordError(GrowrlError):
+    """The file is not as it was written."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Versioned(Record):
+    format: int = FORMAT
+
+
+class Summary(Record):
+    """A run's summary.json. Its other entries are kept as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    frames: int
+    parameters: int
+    macs: int
+    policy_bytes: int
+    test_episodes: int
+    test_return_mean: float
+    test_return_sem: float | None
+    branched_at: int | None = None
+    versions: dict[str, str] = {}
+
+
+class Result(Versioned):
+    """results/KEY.json: one finished run."""
+
+    root: str
+    """Equal for runs that share a checkpoint."""
+    settings: dict[str, Any]
+    summary: Summary
+    validation_return: float
+    """The exported policy's return on validation episodes of its own. Choices use this alone."""
+    curve: list[tuple[int, float]]
+    """Frame and validation return, averaged down to a few dozen points."""
+    marks: list[tuple[int, str]]
+    """Frame and name of each restructuring and rollback."""
+
+
+class ArmRecord(Record):
+    name: str
+    definition: dict[str, str]
+    """By game, a digest of its settings but for the seed."""
+    controls: dict[Control, str] = {}
+    """The names of the arms that serve as its controls."""
+
+
+class Entry(Record):
+    """One cell of games by arms by seeds."""
+
+    arm: str
+    game: str
+    seed: int
+    key: str | None = None
+    """None while its settings wait for the result of another run."""
+    error: str | None = None
+
+
+class Candidate(Record):
+    """One point of a scratch control's grid."""
+
+    arm: str
+    game: str
+    network: str
+    learning_rate: float
+    validation_return: float | None
+    chosen: bool = False
+
+
+class TrialRecord(Record):
+    number: int
+    state: Literal["complete", "pruned", "failed", "interrupted", "running", "waiting"]
+    settings: dict[str, Any]
+    score: float | None = None
+    parameters: float | None = None
+    error: str | None = None
+
+
+class Tuning(Record):
+    objective: str
+    measure: str
+    """What a trial's score is, in words."""
+    seeds: list[int]
+    trials: list[TrialRecord]
+    importances: dict[str, float]
+    winners: list[int]
+
+
+class Manifest(Versioned):
+    """study.json: which runs make up the study as its file last stood."""
+
+    title: str
+    baseline: str
+    arms: list[ArmRecord]
+    runs: list[Entry]
+    grid: list[Candidate] = []
+    tuning: Tuning | None = None
+
+
+def write_record(path: Path, record: Versioned) -> None:
+    """One top-level key or list item a line: small, and readable in a diff."""
+    lines = []
+    for key, value in record.model_dump(mode="json").items():
+        text = json.dumps(value)
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+        lines.append(f' "{key}": {text}')
+    write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def read_record(path: Path, kind: type[Kind]) -> Kind:
+    try:
+        values = json.loads(path.read_bytes())
+        newer = values["format"] > FORMAT
+        record = None if newer else kind.model_validate(values)
+    except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
+        raise DamagedRecordError(
+            f"{path} is damaged. Restore it, or run the study again to write it anew."
+        ) from None
+    if record is None:
+        raise GrowrlError(
+            f"{path} has format {values['format']}, and this growrl reads up to {FORMAT}. "
+            "Upgrade growrl."
+        )
+    return record

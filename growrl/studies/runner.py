@@ -1,0 +1,211 @@
+"""Getting jobs done: each once, after its trunk, on whichever worker is free."""
+
+import asyncio
+import heapq
+import itertools
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from growrl.errors import InterruptedWorkError
+from growrl.files import write_atomically
+from growrl.studies.board import Board, StudyObserver
+from growrl.studies.folder import StudyFolder, pack, thin_checkpoints, unpack
+from growrl.studies.jobs import Job
+from growrl.studies.records import Result, write_record
+from growrl.studies.work import Outcome, Task
+from growrl.studies.workers import WorkerDiedError, Workers
+
+Value = TypeVar("Value")
+
+TICK_SECONDS = 0.25
+_MOST_AT_ONCE = 4096
+_LIVES = 3
+
+
+class RunFailedError(Exception):
+    """A job cannot be finished. The study goes on without it."""
+
+
+async def settle(work: Iterable[Awaitable[Value]]) -> list[Value]:
+    """Like `asyncio.gather`, but raises only when all have ended: each gets to checkpoint."""
+    ends = await asyncio.gather(*work, return_exceptions=True)
+    errors = [end for end in ends if isinstance(end, BaseException)]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, RunFailedError))
+    return [end for end in ends if not isinstance(end, BaseException)]
+
+
+class Runner:
+    """Turns jobs into results. Its coroutines run under `drive`."""
+
+    def __init__(self, folder: StudyFolder, workers: Workers, observer: StudyObserver) -> None:
+        self.folder, self.workers, self.observer = folder, workers, observer
+        self.board = Board()
+        self._stopping = threading.Event()
+        self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
+        self._turns: dict[str, asyncio.Lock] = {}
+        self._errors: dict[str, str] = {}
+        self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._arrivals, self._busy = itertools.count(), 0
+
+    def drive(self, main: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
+        """Run `main()` to its end, keeping the observer informed."""
+
+        async def supervised() -> Value:
+            task = asyncio.create_task(main())
+            while not task.done():
+                await asyncio.wait([task], timeout=TICK_SECONDS)
+                if self.observer.should_stop():
+                    self._stopping.set()
+                self._admit()
+                self.observer.progressed(self.board.status())
+            return task.result()
+
+        try:
+            # On a thread of its own, since a notebook already runs an event loop on this one.
+            return self._threads.submit(asyncio.run, supervised()).result()
+        finally:
+            self._stopping.set()
+            self._threads.shutdown(wait=False)
+
+    def check_stop(self) -> None:
+        if self._stopping.is_set():
+            raise InterruptedWorkError("Stopped, with checkpoints. Run the same command to go on.")
+
+    def expect(self, job: Job) -> None:
+        """Count `job`, and the trunks that it needs, towards the work that is left."""
+        if self.board.knows(job):
+            return
+        if self.folder.done(job):
+            self.board.close(job)
+            return
+        frame = self.folder.frame(job)
+        self.board.expect(job, frame)
+        if job.origin and frame is None:
+            self.expect(job.origin)
+
+    async def result(self, job: Job) -> Result:
+        """Finish `job`, unless it has finished before. Raises `RunFailedError`."""
+        await self.advance(job, None)
+        result = self.folder.result(job)
+        if result is None:
+            raise RunFailedError(f"its result is gone from {self.folder.path}")
+        return result
+
+    async def advance(self, job: Job, until: int | None) -> None:
+        """Take `job` to frame `until` at least, or to its end."""
+        async with self._turns.setdefault(job.key, asyncio.Lock()):
+            if job.key in self._errors:
+                raise RunFailedError(self._errors[job.key])
+            self.expect(job)
+            if job.key in self.board.done:
+                return
+            try:
+                await self._advance(job, until or job.stop_at)
+            except RunFailedError as error:
+                self._errors[job.key] = str(error)
+                self.board.close(job, str(error))
+                self.observer.notice(f"FAILED {job.label}: {error}")
+                raise
+        if job.stop_at:
+            self.board.close(job)
+
+    def discard(self, job: Job) -> None:
+        """Give up a paused job, and free its disk space."""
+        in_use = self._turns.setdefault(job.key, asyncio.Lock()).locked()
+        if job.disposable and not in_use and job.key not in self.board.done:
+            thin_checkpoints(self.folder.run(job), keep=0)
+            self.board.forget(job)
+
+    async def _advance(self, job: Job, until: int | None) -> None:
+        if job.origin and self.folder.frame(job) is None:
+            try:
+                await self.advance(job.origin, None)
+            except RunFailedError:
+                raise RunFailedError("the dense run that it starts from failed") from None
+        await self._wait_for_worker(job)
+        self.board.running.add(job.key)
+        loop = asyncio.get_running_loop()
+        try:
+            result = await loop.run_in_executor(self._threads, self._work, job, until, loop)
+        finally:
+            self.board.running.discard(job.key)
+            self._busy -= 1
+            loop.call_later(0.01, self._admit)  # after whatever waited for this job has queued
+        if result:
+            self.board.close(job)
+            if not job.disposable:
+                self.observer.notice(
+                    f"{job.label}: test return {result.summary.test_return_mean:.2f} with "
+                    f"{result.summary.parameters:,} parameters"
+                )
+
+    def _work(self, job: Job, until: int | None, loop: asyncio.AbstractEventLoop) -> Result | None:
+        """On a thread: hand `job` to workers until it ends or reaches `until`."""
+
+        def pause_at(frame: int | None) -> bool:
+            if frame is not None:
+                loop.call_soon_threadsafe(self.board.reach, job, frame)
+            return self._stopping.is_set()
+
+        self.check_stop()
+        task, deaths = self._task(job, until), 0
+        while not until or (self.folder.frame(job) or 0) < until:
+            self.check_stop()
+            try:
+                outcome = self.workers.run(task, pause_at)
+            except WorkerDiedError as error:
+                self.check_stop()
+                deaths += 1
+                if deaths == _LIVES:
+                    raise RunFailedError(f"{error}, {_LIVES} times. Is memory short?") from None
+                message = f"{job.label}: {error}. It goes on from its last checkpoint."
+                loop.call_soon_threadsafe(self.observer.notice, message)
+                continue
+            pause_at(self.folder.frame(job))
+            if outcome.error or outcome.findings:
+                return self._conclude(job, outcome)
+        if job.stop_at:
+            thin_checkpoints(self.folder.run(job), keep=1)
+        return None
+
+    def _task(self, job: Job, until: int | None) -> Task:
+        self.folder.prepare(job)
+        run, checkpoint = self.folder.run(job), None
+        if job.parent:
+            checkpoint = self.folder.run(job.parent).checkpoint_at(job.frames.start).absolute()
+        elif job.origin and not run.checkpoints():
+            unpack(pack(self.folder.run(job.origin)), run)
+        settings, changes = job.settings.model_dump(mode="json"), dict(job.changes or {})
+        return Task(settings, run.path.absolute(), checkpoint, changes, until)
+
+    def _conclude(self, job: Job, outcome: Outcome) -> Result:
+        run = self.folder.run(job)
+        if outcome.findings is None:
+            if outcome.details is None:
+                raise RunFailedError(outcome.error)
+            write_atomically(run.path / "error.txt", outcome.details.encode())
+            raise RunFailedError(f"{outcome.error} (traceback in runs/{job.key}/error.txt)")
+        try:
+            result = Result(root=job.root, settings=job.identity, **outcome.findings)
+        except ValueError:
+            raise RunFailedError("its return is not a finite number") from None
+        write_record(self.folder.result_path(job.key), result)
+        (run.path / "error.txt").unlink(missing_ok=True)
+        if not job.settings.keep_checkpoints:
+            thin_checkpoints(run, keep=0 if job.disposable else 1)
+        return result
+
+    async def _wait_for_worker(self, job: Job) -> None:
+        """Lower seeds go first, so that a study cut short has whole seeds to show."""
+        turn = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._queue, (job.settings.seed, next(self._arrivals), turn))
+        self._admit()
+        await turn
+
+    def _admit(self) -> None:
+        while self._queue and (self._stopping.is_set() or self._busy < self.workers.capacity()):
+            self._busy += 1
+            heapq.heappop(self._queue)[2].set_result(None)

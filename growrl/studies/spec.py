@@ -1,0 +1,229 @@
+"""What a study file may say. Settings stay as typed here; `design` resolves and checks them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from growrl.agents.names import environment_id, parse_network, short_name
+from growrl.errors import GrowrlError, suggest, unknown
+from growrl.options import Count, Options, clean_key, clean_keys, parse_count
+from growrl.runs.recipes import merge
+from growrl.runs.settings import Settings
+from growrl.runs.toml_files import blame, read_settings
+
+Control = Literal["dense", "no-dendrites", "scratch"]
+Spec = TypeVar("Spec", bound="StudySpec")
+
+_MOST_SEEDS = 10_000
+_LISTED_ABOVE = {"env": "games", "seed": "seeds"}
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Put `place`, a table of the study file, before the message of any `GrowrlError`."""
+    try:
+        yield
+    except GrowrlError as error:
+        raise GrowrlError(f"{place}: {error}") from None
+
+
+def read_seeds(value: Any, first: int = 0) -> tuple[int, ...]:
+    """A list of seeds, or a count of them from `first` on."""
+    if isinstance(value, list | tuple):
+        seeds = [parse_count(seed) for seed in value]
+    else:
+        seeds = list(range(first, first + min(parse_count(value), _MOST_SEEDS + 1)))
+    if not 1 <= len(seeds) <= _MOST_SEEDS:
+        raise GrowrlError(f"give 1 to {_MOST_SEEDS:,} seeds, as a count (5) or a list ([3, 4])")
+    if not all(0 <= seed < 2**32 for seed in seeds):
+        raise GrowrlError("a seed must be from 0 to 2^32 - 1")
+    return _distinct(tuple(seeds))
+
+
+def read_share(value: Any) -> float:
+    """A share of a network's size, from "5%" or 0.05."""
+    text = str(value).strip().removesuffix("%").strip()
+    percent = str(value).strip().endswith("%")
+    if "," in text:
+        raise GrowrlError(f"{value!r} is ambiguous. Use a decimal point, as in '0.5%'")
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", text) or float(text) == 0:
+        raise GrowrlError(f"{value!r} is not a share above 0. Write it as in '5%' or 0.05")
+    if float(text) >= 1 and not percent:
+        raise GrowrlError(
+            f"{value!r} is ambiguous. Write a share as '{text}%', or a number of parameters as "
+            "schedule.target_parameters"
+        )
+    return float(text) / 100 if percent else float(text)
+
+
+def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise GrowrlError(f"{value!r} is given twice. Remove one")
+        seen.add(value)
+    return values
+
+
+def _listed(value: Any) -> Any:
+    """One value as a list of one, and "a, b" as two."""
+    if isinstance(value, str) and not re.search(r"\d,\d", value):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _game(name: str) -> str:
+    return short_name(environment_id(name))
+
+
+def _control(name: Any) -> str:
+    control = clean_key(name).replace("_", "-").replace(" ", "-")
+    if control not in get_args(Control):
+        raise unknown("control", str(name), get_args(Control))
+    return control
+
+
+def _layer(values: Any) -> dict[str, Any]:
+    """A table of run settings, its names checked."""
+    if not isinstance(values, Mapping):
+        raise GrowrlError(f"expected a table of settings, not {values!r}")
+    layer = merge(values)
+    for key in layer:
+        if key in _LISTED_ABOVE:
+            raise GrowrlError(f"{key}: a study sets it run by run. Use `{_LISTED_ABOVE[key]}`")
+        if key in StudySpec.model_fields:
+            raise GrowrlError(f"{key}: move it to the top of the file, before any [table]")
+    return layer
+
+
+def _by_game(tables: Any) -> Any:
+    if not isinstance(tables, Mapping):
+        raise GrowrlError("give one table for each game, as in [game_settings.freeway]")
+    return dict(zip(_distinct(tuple(map(_game, tables))), tables.values(), strict=True))
+
+
+Seeds = Annotated[tuple[int, ...], BeforeValidator(lambda value: read_seeds(value))]
+Share = Annotated[float, BeforeValidator(read_share)]
+Layer = Annotated[dict[str, Any], BeforeValidator(_layer)]
+# A run can stop at every hundredth frame, whatever its other settings.
+BranchFrame = Annotated[Count, Field(ge=0, multiple_of=100)]
+_Game = Annotated[str, AfterValidator(_game)]
+_Shape = Annotated[str, AfterValidator(lambda name: str(parse_network(name)))]
+_Rate = Annotated[float, Field(gt=0, le=10)]
+_LIST, _DISTINCT, _SOME = BeforeValidator(_listed), AfterValidator(_distinct), Field(min_length=1)
+
+
+class StudySpec(Options):
+    """What sweeps and tuning share."""
+
+    title: str | None = None
+    """The report's heading (none: the file's name)."""
+    games: Annotated[tuple[_Game, ...], _LIST, _DISTINCT]
+    """MinAtar games or Gymnasium ids."""
+    seeds: Seeds = (0, 1, 2, 3, 4)
+    """A count, from seed 0 on, or a list."""
+    branch_at: BranchFrame = 0
+    """Runs start from the dense run's checkpoint of this frame; 0 is from scratch."""
+    settings: Layer = Field(default_factory=dict)
+    """Settings of every run. Without their strategy, they are the dense run."""
+    game_settings: Annotated[dict[str, Layer], BeforeValidator(_by_game)] = Field(
+        default_factory=dict
+    )
+    """Settings of one game's runs."""
+
+    @model_validator(mode="after")
+    def _check_games(self) -> Self:
+        if not self.games:
+            raise ValueError('games: the list is empty. Name one, as in games = ["breakout"]')
+        for game in self.game_settings:
+            if game not in self.games:
+                raise ValueError(
+                    f"game_settings: {game!r} is not in `games`. {suggest(game, self.games)}"
+                )
+        return self
+
+
+class ArmSpec(Options):
+    """One arm. In the file, its settings stand beside these keys."""
+
+    seeds: Any = None
+    """A list, or a count: that many of the study's seeds (none: all of them)."""
+    branch_at: BranchFrame | None = None
+    """As the study's `branch_at`, for this arm."""
+    size: Share | None = None
+    """`schedule.target_parameters`, as a share of each game's dense network."""
+    controls: Annotated[
+        tuple[Annotated[Control, BeforeValidator(_control)], ...], _LIST, _DISTINCT
+    ] = ()
+    """The controls to add."""
+    settings: Layer = Field(default_factory=dict)
+
+
+class ScratchSpec(Options):
+    """The grid from which the scratch control's network and learning rate are chosen."""
+
+    shapes: Annotated[tuple[_Shape, ...], _LIST, _DISTINCT, _SOME] | None = None
+    """Proportions, each scaled to the arm's size (none: a few of the dense network's kind)."""
+    learning_rates: Annotated[tuple[_Rate, ...], _LIST, _DISTINCT, _SOME] | None = None
+    """The rates (none: the dense run's, and 2 and 4 times that)."""
+    grid_seeds: Seeds = (1_000_000,)
+    """The seeds on which the choice is made."""
+    seeds: Any = None
+    """The seeds of the chosen network: a list, or a count of the arm's (none: all of them)."""
+
+
+class SweepSpec(StudySpec):
+    """Games by arms by seeds."""
+
+    arms: dict[str, ArmSpec]
+    """One table for each arm."""
+    baseline: str | None = None
+    """The arm that ratios refer to (none: the dense one, else the first)."""
+    scratch: ScratchSpec = ScratchSpec()
+
+
+def read_sweep(path: Path) -> SweepSpec:
+    values = read_settings(path)
+    with blame(path):
+        if "arms" not in values and {"tune", "space"} & set(values):
+            raise GrowrlError("this file describes tuning. Run it with `growrl tune`.")
+        arms = values.get("arms")
+        if arms is None and (near := [key for key in values if key.startswith("arm")]):
+            raise GrowrlError(f"{near[0]}: no such setting. Did you mean 'arms'?")
+        if not isinstance(arms, Mapping) or not arms:
+            raise GrowrlError("arms: give one table for each arm, as in [arms.dense].")
+        values["arms"] = {name: _read_arm(name, table) for name, table in arms.items()}
+        return build(SweepSpec, values, path)
+
+
+def build(kind: type[Spec], values: Mapping[str, Any], path: Path) -> Spec:
+    """The study that `values`, read from `path`, describe."""
+    for key in values:
+        if key in _LISTED_ABOVE:
+            raise GrowrlError(f"{key}: a study lists them. Use `{_LISTED_ABOVE[key]}`.")
+        if key in Settings.model_fields:
+            raise GrowrlError(f"{key}: it is a setting of the runs. Put it under [settings].")
+    return kind(**{"title": path.stem, **values})
+
+
+def _read_arm(name: str, table: Any) -> ArmSpec:
+    with within(f"arm {name!r}"):
+        if not name.strip() or not name.isprintable():
+            raise GrowrlError("a name must be one line of text. Rename it.")
+        if not isinstance(table, Mapping):
+            raise GrowrlError(f"expected a table, as in [arms.dense], not {table!r}.")
+        settings = clean_keys(table)
+        known = [*ArmSpec.model_fields, *Settings.model_fields]
+        for key, value in settings.items():
+            if isinstance(value, Mapping) and key not in known and key[:1].isdigit():
+                raise GrowrlError(f'put a name with a dot in quotes: [arms."{name}.{key}"].')
+            hint = suggest(key, known)
+            if key not in known and any(repr(own) in hint for own in ArmSpec.model_fields):
+                raise GrowrlError(f"{key}: no such setting. {hint}")
+        own = {key: settings.pop(key) for key in ArmSpec.model_fields if key in settings}
+        own["settings"] = merge(_layer(own.get("settings", {})), _layer(settings))
+        return ArmSpec(**own)

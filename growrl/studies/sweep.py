@@ -1,0 +1,177 @@
+"""A sweep: every arm on every game and seed, and the record of which run is which."""
+
+import statistics
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from growrl.errors import GrowrlError
+from growrl.runs.settings import Settings
+from growrl.studies import controls
+from growrl.studies.arms import Arm, choose_baseline, plan_arms
+from growrl.studies.design import Design, Treatment
+from growrl.studies.jobs import Job
+from growrl.studies.records import Candidate, Entry, Manifest, Tuning, write_record
+from growrl.studies.runner import RunFailedError, Runner, settle
+from growrl.studies.spec import SweepSpec
+
+
+class Sweep:
+    """Making one checks the whole study, and writes nothing."""
+
+    def __init__(self, spec: SweepSpec, *, local: bool = True) -> None:
+        frames = [spec.branch_at, *(arm.branch_at or 0 for arm in spec.arms.values())]
+        self.spec, self.design = spec, Design(spec, frames, local=local)
+        self.arms = plan_arms(spec, self.design)
+        self._jobs = {cell: self._known_job(*cell) for cell in self._cells()}
+        self._entries = {
+            cell: Entry(arm=self.arms[cell[0]].name, game=cell[1], seed=cell[2], key=j and j.key)
+            for cell, j in self._jobs.items()
+        }
+        self.manifest = Manifest(
+            title=spec.title or "study",
+            baseline=choose_baseline(spec, self.design, self.arms),
+            arms=[arm.record for arm in self.arms],
+            runs=list(self._entries.values()),
+        )
+
+    def listing(self) -> list[tuple[Entry, Job | None]]:
+        """Every run, trunks and grid points too. Those that wait for a result have no job yet."""
+        rows = list(zip(self._entries.values(), self._jobs.values(), strict=True))
+        helpers: dict[str, Job] = {}
+        for job in self._jobs.values():
+            while job and (job := job.origin):
+                helpers[job.key] = job
+        for arm, game in self._grids():
+            if size := arm.sizes[game]:
+                helpers |= {j.key: j for jobs in self._grid(arm, game, size)[1] for j in jobs}
+        for job in helpers.values():
+            name, settings = job.label.rsplit(", ", 2)[0], job.settings
+            rows.append((Entry(arm=name, game=settings.env, seed=settings.seed, key=job.key), job))
+        return rows
+
+    async def run(self, runner: Runner, tuning: Tuning | None = None) -> None:
+        """Do whatever is not done. A run that fails is noted in the manifest."""
+        self.manifest.tuning = tuning
+        self._save(runner)
+        for _, job in self.listing():
+            if job and not job.stop_at:
+                runner.expect(job)
+        for (place, game, seed), job in self._jobs.items():
+            if job is None:
+                frames = self._settings(self.arms[place], game).frames
+                runner.board.unplanned[place, game, seed] = (1, frames)
+        plain = [cell for cell in self._jobs if self.arms[cell[0]].sized_as != "scratch"]
+        await settle(
+            [
+                *(self._run_cell(runner, *cell) for cell in plain),
+                *(self._run_scratch(runner, arm, game) for arm, game in self._grids()),
+            ]
+        )
+
+    def _cells(self) -> Iterator[tuple[int, str, int]]:
+        for place, arm in enumerate(self.arms):
+            yield from ((place, game, seed) for game in self.spec.games for seed in arm.seeds)
+
+    def _grids(self) -> list[tuple[Arm, str]]:
+        scratch = [arm for arm in self.arms if arm.sized_as == "scratch"]
+        return [(arm, game) for arm in scratch for game in self.spec.games]
+
+    def _settings(self, arm: Arm, game: str) -> Settings:
+        return self.design.job(arm.treatment, game, 0).settings
+
+    def _known_job(self, place: int, game: str, seed: int, size: int | None = None) -> Job | None:
+        arm = self.arms[place]
+        if arm.sized_as is None:
+            return self.design.job(replace(arm.treatment, name=arm.name), game, seed)
+        size = size or arm.sizes[game]
+        if arm.sized_as == "scratch" or size is None:
+            return None
+        settings = self._settings(arm, game)
+        control = controls.without_dendrites(self.design, arm.treatment, settings, arm.name, size)
+        return self.design.job(control, game, seed)
+
+    def _grid(self, arm: Arm, game: str, size: int) -> tuple[list[Treatment], list[list[Job]]]:
+        """The points of the grid, and the jobs by which each is judged."""
+        grid, settings = self.spec.scratch, self._settings(arm, game)
+        points = controls.scratch_grid(self.design, grid, settings, arm.name, size)
+        jobs = []
+        for point in points:
+            name = "grid point {network} at rate {learning_rate:g}".format(**point.settings)
+            named = replace(point, name=name)
+            jobs.append([self.design.job(named, game, s, disposable=True) for s in grid.grid_seeds])
+        return points, jobs
+
+    async def _run_cell(
+        self, runner: Runner, place: int, game: str, seed: int, job: Job | None = None
+    ) -> None:
+        cell = place, game, seed
+        try:
+            job = job or self._jobs[cell]
+            if job is None:
+                size = await self._final_size(runner, self.arms[place], game, seed)
+                job = self._known_job(place, game, seed, size)
+            assert job is not None
+            runner.board.unplanned.pop(cell, None)
+            if self._entries[cell].key is None:
+                self._entries[cell].key = job.key
+                self._save(runner)
+            await runner.result(job)
+        except (RunFailedError, GrowrlError) as error:
+            self._fail(runner, cell, error)
+
+    async def _final_size(self, runner: Runner, arm: Arm, game: str, seed: int) -> int:
+        try:
+            result = await runner.result(self.design.job(arm.treatment, game, seed))
+        except RunFailedError:
+            raise RunFailedError("the run whose size it takes failed") from None
+        return result.summary.parameters
+
+    async def _run_scratch(self, runner: Runner, arm: Arm, game: str) -> None:
+        place = self.arms.index(arm)
+        try:
+            size = arm.sizes[game]
+            if size is None:
+                owner = next(own for own in self.arms if own.name == arm.treatment.name)
+                sizes = await settle(self._final_size(runner, arm, game, s) for s in owner.seeds)
+                size = statistics.median_high(sizes)
+            best = await self._choose(runner, arm, game, size)
+        except (RunFailedError, GrowrlError) as error:
+            for seed in arm.seeds:
+                self._fail(runner, (place, game, seed), error)
+            return
+        jobs = {seed: self.design.job(best, game, seed) for seed in arm.seeds}
+        await settle(self._run_cell(runner, place, game, seed, job) for seed, job in jobs.items())
+
+    async def _choose(self, runner: Runner, arm: Arm, game: str, size: int) -> Treatment:
+        """The grid's point with the best validation return."""
+
+        async def judge(jobs: list[Job]) -> float | None:
+            with suppress(RunFailedError):
+                results = await settle(map(runner.result, jobs))
+                return statistics.fmean(result.validation_return for result in results)
+            return None
+
+        points, jobs = self._grid(arm, game, size)
+        scores = await settle(map(judge, jobs))
+        judged = {place: score for place, score in enumerate(scores) if score is not None}
+        if not judged:
+            raise RunFailedError("every point of its grid failed")
+        best = max(judged, key=judged.__getitem__)
+        for place, (point, score) in enumerate(zip(points, scores, strict=True)):
+            where = {key: point.settings[key] for key in ("network", "learning_rate")}
+            self.manifest.grid.append(
+                Candidate(
+                    arm=arm.name, game=game, validation_return=score, chosen=place == best, **where
+                )
+            )
+        self.manifest.grid.sort(key=lambda candidate: (candidate.arm, candidate.game))
+        return points[best]
+
+    def _fail(self, runner: Runner, cell: tuple[int, str, int], error: Exception) -> None:
+        runner.board.unplanned.pop(cell, None)
+        self._entries[cell].error = str(error)
+        self._save(runner)
+
+    def _save(self, runner: Runner) -> None:
+        write_record(runner.folder.manifest, self.manifest)
