@@ -16,7 +16,7 @@ from growrl.format.signature import Structure, check_structure
 DENDRITE_ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
 UNARY = (
     *("relu", "sigmoid", "tanh", "silu", "gelu", "softplus"),
-    *("exp", "log", "sqrt", "abs", "neg", "trunc"),
+    *("exp", "log", "sqrt", "abs", "neg", "trunc", "sin", "cos"),
 )
 BINARY = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "greater", "equal")
 REDUCTIONS = ("mean", "sum", "max")

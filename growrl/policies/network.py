@@ -16,7 +16,8 @@ from growrl.surgery.layers import ACTIVATIONS
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **ACTIVATIONS,
     **{op: getattr(functional, op) for op in ("silu", "gelu", "softplus")},
-    **{op: getattr(torch, op) for op in ("exp", "log", "sqrt", "abs", "neg", "trunc", "matmul")},
+    **{op: getattr(torch, op) for op in ("exp", "log", "sqrt", "abs", "neg", "trunc")},
+    **{op: getattr(torch, op) for op in ("sin", "cos", "matmul")},
     **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "pow", "maximum", "minimum")},
     "greater": lambda x, y: torch.gt(x, y).to(x.dtype),
     "equal": lambda x, y: torch.eq(x, y).to(x.dtype),

@@ -20,6 +20,7 @@ _FLOAT = TensorProto.FLOAT
 _SAME = {
     **{op: op.capitalize() for op in ("relu", "sigmoid", "tanh", "softsign", "softplus", "exp")},
     **{op: op.capitalize() for op in ("log", "sqrt", "abs", "neg", "add", "sub", "mul", "div")},
+    **{"sin": "Sin", "cos": "Cos"},
     **{"pow": "Pow", "maximum": "Max", "minimum": "Min", "matmul": "MatMul"},
 }
 

@@ -79,7 +79,16 @@ class _ReadGuard(TorchFunctionMode):
             map(self._tape.varies, tensors_in(args))
         ):
             raise CaptureError(_BRANCHES)
+        if func is nn.functional.one_hot:
+            return _one_hot(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own reads the indices into Python to check them."""
+    if num_classes < 0:
+        raise CaptureError("its forward calls one_hot without num_classes")
+    return input.unsqueeze(-1).eq(torch.arange(num_classes, device=input.device)).long()
 
 
 class _Recorder(TorchDispatchMode):

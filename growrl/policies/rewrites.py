@@ -144,6 +144,24 @@ def _lstm_layer(steps: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]
     return torch.stack(outputs[::order]), hidden, cell
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Tensor:
+    _, is_causal, mask, scale = arguments
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        mask = scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    return (scores if mask is None else scores + mask).softmax(-1) @ value
+
+
+def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in axes:
+        x = torch.cat(x.split(1, axis)[::-1], axis)
+    return x
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    return (x - x.amax(axes, True)).exp().sum(axes, keep).log() + x.amax(axes, keep)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "t": lambda x: _transpose(x, 0, -1),
     "transpose": _transpose,
@@ -155,6 +173,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "split_with_sizes": _split,
     "expand": _expand,
     "repeat": _repeat,
+    "flip": _flip,
+    "dot": lambda x, y: (x * y).sum(),
+    "vdot": lambda x, y: (x * y).sum(),
     "addmm": lambda y, a, b, beta, alpha: _scaled(a.mm(b), alpha) + _scaled(y, beta),
     "baddbmm": lambda y, a, b, beta, alpha: _scaled(a.bmm(b), alpha) + _scaled(y, beta),
     "mv": lambda matrix, vector: matrix.mm(vector.unsqueeze(1)).squeeze(1),
@@ -189,11 +210,13 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "_to_copy": _copy,
     "min": _minimum,
     "amin": _minimum,
+    "logsumexp": _log_sum_exp,
     "var": _variance,
     "std": lambda *arguments: _variance(*arguments).sqrt(),
     "linalg_vector_norm": _norm,
     "_weight_norm_interface": _weight_norm,
     "mkldnn_rnn_layer": _lstm_layer,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "convolution": _convolution,
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,

@@ -23,6 +23,8 @@ _PLAIN: dict[str, Function] = {
     "abs": np.abs,
     "neg": np.negative,
     "trunc": np.trunc,
+    "sin": np.sin,
+    "cos": np.cos,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

@@ -66,6 +66,8 @@ VECTORS = {
         lambda y: y.sign() * y.abs().log1p() + (y / 9).expm1() - (y * y + 1).rsqrt(),
         lambda y: torch.maximum(y, -y / 2) + torch.min(y, y / 2) + (y.abs() + 1).sqrt().log(),
         lambda y: torch.add(y, y, alpha=0.5).sub(y, alpha=2).addcmul(y, y, value=0.1),
+        lambda y: y.sin() + y.flip(1).cos() + y.logsumexp(1, keepdim=True),
+        lambda y: F.one_hot((y > 0).long(), 2).float(),
         lambda y: y.long().float() + y.double().float(),
     ),
     "comparisons": side_by_side(
@@ -138,6 +140,16 @@ IMAGES = {
     "lstm": lambda: Custom(
         lambda net, x: net.rnn(x[:, 0, :3])[0].flatten(1),
         rnn=nn.LSTM(6, 4, batch_first=True, bidirectional=True),
+    ),
+    "transformer": lambda: Custom(
+        lambda net, x: net.block(x[:, 0]).mean(1),
+        block=nn.TransformerEncoderLayer(6, 2, 8, batch_first=True),
+    ),
+    "causal_attention": lambda: Custom(
+        lambda net, x: F.scaled_dot_product_attention(x, net.fc(x), x, is_causal=True).flatten(1)
+    ),
+    "spectral_norm": on_images(
+        lambda: nn.Linear(6, 6), lambda: parametrizations.spectral_norm(nn.Linear(6, 2))
     ),
     "cells": lambda: Custom(
         lambda net, x: net.gru(net.lstm(x[:, 0, 0])[0]),
