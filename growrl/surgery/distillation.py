@@ -1,6 +1,6 @@
 """Teaching a network a teacher's policy and values, from stored states and no new frames."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -33,11 +33,13 @@ from growrl.surgery.state import (
     observing,
 )
 from growrl.surgery.structure import capture, reinstate
-from growrl.surgery.value_scale import PlainHead, plain_head
+from growrl.surgery.value_scale import Heads
 
 _CHUNK = 1024
 _WARM_UP = 0.15
-_VALUE_WEIGHT = 0.1
+_SAMPLE = 4096
+_LEARNING_RATE = 6e-3
+_LEAST_VALUE_WEIGHT = 1e-3
 
 
 def adopt(net: nn.Module, student: nn.Module) -> Change:
@@ -60,6 +62,7 @@ def distill(
     batch_size: int = 128,
     learning_rate: float | None = None,
     temperature: float = 0.02,
+    value_weight: float = 0.1,
     states: int = 50_000,
     seed: Seed = None,
 ) -> Change:
@@ -72,15 +75,18 @@ def distill(
         student: Another instance of `net`'s class, whose structure and weights it takes on first.
         steps: How many AdamW steps to take.
         batch_size: States in each step.
-        learning_rate: The peak of a one-cycle schedule. None suits the kind of head.
+        learning_rate: The peak of a one-cycle schedule. None is 6e-3.
         temperature: Action values are divided by this before the softmax. It should be about the
             smallest gap between values that matters.
+        value_weight: How much of the network goes to the state's value, which Q-learning needs
+            afterwards. At 0 all goes to the policy, and only the value's scale is restored.
         states: A function or generator is drawn from until this many states are held.
         seed: A number or generator. With None, torch's global generator is used.
     """
     for name, count in (("steps", steps), ("batch_size", batch_size), ("states", states)):
         check_count(name, count)
     check_number("temperature", temperature)
+    check_number("value_weight", value_weight, zero=True)
     if learning_rate is not None:
         check_number("learning_rate", learning_rate)
     if not isinstance(teacher, nn.Module):
@@ -92,7 +98,9 @@ def distill(
         if student is not None:
             _take_on(net, student)
         lesson = _Lesson(net, inputs, targets, temperature)
-        lesson.teach(steps, batch_size, learning_rate, edit.generator)
+        lesson.teach(
+            steps, batch_size, learning_rate or _LEARNING_RATE, value_weight, edit.generator
+        )
         _renew(edit)
         edit.details = {"states": len(targets[0]), "steps": steps, **lesson.marks()}
 
@@ -192,80 +200,83 @@ class _Lesson:
         flat = [i for i, t in enumerate(targets) if t.ndim == 2 and t.shape[1] > 1]
         self._q = flat[0] if flat else None
         self._policy = torch.softmax(targets[flat[0]] / temperature, 1) if flat else targets[0]
-        best = targets[self._q or 0].reshape(len(self._policy), -1).amax(1)
-        self._value = (best - best.mean()) / max(float(best.std(correction=0)), temperature)
-        self._spreads = [max(float(t.std(correction=0)), temperature) for t in targets]
+        self._values = [t.amax(1) if i == self._q else t for i, t in enumerate(targets)]
+        self._spreads = [max(float(t.std(correction=0)), temperature) for t in self._values]
 
     def teach(
-        self, steps: int, batch_size: int, learning_rate: float | None, generator: torch.Generator
+        self,
+        steps: int,
+        batch_size: int,
+        peak: float,
+        value_weight: float,
+        generator: torch.Generator,
     ) -> None:
-        alone = self._q == 0 and len(self._targets) == 1
-        head = plain_head(self._net) if alone else None
-        if head is None:
-            self._train(self._joint_loss, steps, batch_size, learning_rate or 3e-3, generator)
-            return
-        head.to_logits(self._temperature, _rows(self._inputs, slice(_CHUNK)), self._policy[:_CHUNK])
-        self._train(self._policy_loss, steps, batch_size, learning_rate or 6e-3, generator)
-        self._restore(head)
+        net, (device, _) = self._net, placement(self._net)
+        if not any(parameter.requires_grad for parameter in net.parameters()):
+            raise GrowrlError("Every parameter is frozen. Call net.requires_grad_(True) first.")
+        heads = Heads(net, None if self._q is None else self._policy.shape[1])
+        sample = torch.randperm(len(self._policy), generator=generator)[:_SAMPLE].to(device)
+        self._prepare(heads, sample[:_CHUNK])
+        optimizer = torch.optim.AdamW(
+            heads.split(self._temperature), peak, fused=device.type in ("cpu", "cuda") or None
+        )
+        # Adam moves what serves the value alone at full speed, however small its weight.
+        value_weight = max(value_weight, _LEAST_VALUE_WEIGHT)
+        net.zero_grad()
+        with autograd(True), in_mode(net, training=True):
+            for step in range(steps):
+                optimizer.param_groups[0]["lr"] = peak * _one_cycle((step + 0.5) / steps)
+                index = torch.randint(len(self._policy), (batch_size,), generator=generator)
+                self._loss(index.to(device), value_weight).backward()
+                heads.step(optimizer)
+                optimizer.zero_grad()
+        if not all(parameter.isfinite().all() for parameter in net.parameters()):
+            raise GrowrlError(f"Distillation diverged. Try a learning_rate below {peak:g}.")
+        self._fit_value(heads, sample)
 
     def marks(self) -> dict[str, float]:
         """On the states that it learned: the share of equal actions, and the best value's error."""
         if self._q is None:
             return {}
-        own = _outputs(self._net, self._net, self._inputs, "network")[self._q]
-        target = self._targets[self._q]
+        own, target = self._action_values(slice(None)), self._targets[self._q]
         return {
             "agreement": float((own.argmax(1) == target.argmax(1)).float().mean()),
             "value_error": float((own.amax(1) - target.amax(1)).square().mean().sqrt()),
         }
 
-    def _restore(self, head: PlainHead) -> None:
-        chunks = [slice(start, start + _CHUNK) for start in range(0, len(self._policy), _CHUNK)]
-        pairs = ((_rows(self._inputs, rows), self._targets[0][rows]) for rows in chunks)
-        head.to_values(self._temperature, pairs)
+    def _action_values(self, index: Tensor | slice) -> Tensor:
+        return _outputs(self._net, self._net, _rows(self._inputs, index), "network")[self._q or 0]
 
-    def _policy_loss(self, outputs: list[Tensor], index: Tensor) -> Tensor:
-        """The mean logit, which the softmax ignores, keeps the value alive in the features."""
-        value = functional.mse_loss(outputs[0].mean(1), self._value[index])
-        return functional.cross_entropy(outputs[0], self._policy[index]) + _VALUE_WEIGHT * value
-
-    def _joint_loss(self, outputs: list[Tensor], index: Tensor) -> Tensor:
-        terms = [
-            functional.smooth_l1_loss(output / spread, target[index] / spread)
-            for output, target, spread in zip(outputs, self._targets, self._spreads, strict=True)
-        ]
+    def _prepare(self, heads: Heads, index: Tensor) -> None:
         if self._q is not None:
-            logits = outputs[self._q] / self._temperature
-            terms.append(functional.cross_entropy(logits, self._policy[index]))
-        return torch.stack(terms).sum()
+            heads.calm(
+                self._temperature, lambda: float(self._surprise(self._action_values(index), index))
+            )
+            # A value far from the teacher's would swamp the first steps.
+            self._fit_value(heads, index, bias_only=True)
 
-    def _train(
-        self,
-        loss: Callable[[list[Tensor], Tensor], Tensor],
-        steps: int,
-        batch_size: int,
-        peak: float,
-        generator: torch.Generator,
-    ) -> None:
-        net, (device, _) = self._net, placement(self._net)
-        parameters = [parameter for parameter in net.parameters() if parameter.requires_grad]
-        if not parameters:
-            raise GrowrlError("Every parameter is frozen. Call net.requires_grad_(True) first.")
-        optimizer = torch.optim.AdamW(
-            parameters, peak, fused=device.type in ("cpu", "cuda") or None
-        )
-        with autograd(True), in_mode(net, training=True):
-            for step in range(steps):
-                optimizer.param_groups[0]["lr"] = peak * _one_cycle((step + 0.5) / steps)
-                index = torch.randint(len(self._policy), (batch_size,), generator=generator)
-                index = index.to(device)
-                outputs = _floats(call(net, _rows(self._inputs, index)))
-                optimizer.zero_grad()
-                loss([t for t in outputs if t.shape[:1] == (batch_size,)], index).backward()
-                optimizer.step()
-        optimizer.zero_grad()
-        if not all(parameter.isfinite().all() for parameter in parameters):
-            raise GrowrlError(f"Distillation diverged. Try a learning_rate below {peak:g}.")
+    def _fit_value(self, heads: Heads, index: Tensor, bias_only: bool = False) -> None:
+        def errors() -> tuple[Tensor, Tensor]:
+            own = self._action_values(index)
+            best = own.amax(1)
+            return self._values[self._q or 0][index] - best, own - best[:, None]
+
+        if self._q is not None:
+            heads.fit_value(_rows(self._inputs, index), errors, bias_only)
+
+    def _surprise(self, action_values: Tensor, index: Tensor) -> Tensor:
+        return functional.cross_entropy(action_values / self._temperature, self._policy[index])
+
+    def _loss(self, index: Tensor, value_weight: float) -> Tensor:
+        outputs = _floats(call(self._net, _rows(self._inputs, index)))
+        terms = []
+        for i, output in enumerate(t for t in outputs if t.shape[:1] == index.shape):
+            weight = self._spreads[i] ** -2
+            if i == self._q:
+                terms.append(self._surprise(output, index))
+                output, weight = output.amax(1), weight * value_weight
+            terms.append(weight * functional.mse_loss(output, self._values[i][index]))
+        return sum(terms[1:], terms[0])
 
 
 def _one_cycle(progress: float) -> float:

@@ -128,7 +128,7 @@ def has_foreign_forward(layer: nn.Module) -> bool:
 def _choose_forward(layer: nn.Module) -> None:
     if dendrites_of(layer) or mask_of(layer) is not None:
         # Unlike a closure, a partial follows the layer into a deep copy.
-        vars(layer)["forward"] = partial(_forward, layer)
+        vars(layer)["forward"] = partial(_forward, cast(Host, layer))
     elif not has_foreign_forward(layer):
         vars(layer).pop("forward", None)
 
@@ -166,4 +166,5 @@ def _drives(layer: Host, dendrites: Sequence[Dendrite], input: Tensor) -> Sequen
 def _product(layer: Host, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if isinstance(layer, nn.Linear):
         return functional.linear(input, weight, bias)
-    return layer._conv_forward(input, weight, bias)
+    output: Tensor = layer._conv_forward(input, weight, bias)
+    return output

@@ -68,7 +68,8 @@ def _setting_names(layer: nn.Module) -> tuple[str, ...]:
     if isinstance(layer, nn.Conv1d | nn.Conv2d):
         return ("in_channels", "out_channels", "groups", *_GEOMETRY)
     layout = layout_of(layer)
-    return (*layout.input_sizes, *layout.output_sizes) if layout else ()
+    sizes = (*layout.input_sizes, *layout.output_sizes) if layout else ()
+    return tuple(key for key in sizes if hasattr(layer, key))
 
 
 def apply_blueprint(net: nn.Module, blueprint: Blueprint) -> None:

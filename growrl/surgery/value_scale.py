@@ -1,87 +1,132 @@
-"""Turning a plain action head into logits for distillation, and back into values afterwards.
+"""Learning a policy in the units of logits while the network goes on giving action values.
 
-A softmax ignores what all actions share. So a small student can spend everything on the policy,
-and the shared part, the state's value, is fitted afterwards by least squares on the features that
-the head reads. That changes no action.
+The gaps between actions are far smaller than the value that they share, so no one step size suits
+both. The output layers are therefore trained as two parts: a row that all actions share, and
+differences in units of the temperature. The shared row can also be fitted outright, by least
+squares, which changes no action.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from growrl.surgery.calling import call, intercept, tensors_in
-from growrl.surgery.layers import dendrites_of, mask_of
+from growrl.surgery.calling import call, intercept
+from growrl.surgery.groups import IS_OUTPUT, known_layout
+from growrl.surgery.layers import dendrites_of, is_stock, mask_of
+from growrl.surgery.layouts import own_tensors
 from growrl.surgery.state import observing
 from growrl.surgery.survey import Survey
 
 _RIDGE = 1e-6
 
 
-class PlainHead:
-    """A dense Linear layer whose output is the network's output."""
+class _Split:
+    """A parameter with one row per action, as `start + shared + temperature * differences`."""
 
-    def __init__(self, net: nn.Module, layer: nn.Linear) -> None:
-        self._net, self._layer = net, layer
-        self._tensors = list(layer.parameters())
+    def __init__(self, parameter: Tensor, temperature: float, shares: bool) -> None:
+        self.parameter, self._temperature = parameter, temperature
+        self._start = parameter.detach().clone()
+        self.differences = torch.zeros_like(self._start)
+        self.shared = torch.zeros_like(self._start[0])
+        self._shares = shares
 
-    def to_logits(self, temperature: float, inputs: Any, policy: Tensor) -> None:
-        """Drop what the actions share, and scale the rest to suit `policy` on `inputs`.
+    def pass_gradient(self) -> None:
+        if (gradient := self.parameter.grad) is not None:
+            self.differences.grad = gradient * self._temperature
+            self.shared.grad = gradient.sum(0) if self._shares else None
+            self.parameter.grad = None
 
-        A head that gives the teacher's values needs 1 / temperature. A fresh one would then start
-        out sure of the wrong actions, and needs no scaling.
+    def write(self) -> None:
+        shared = self._start + self.shared
+        torch.add(shared, self.differences, alpha=self._temperature, out=self.parameter.data)
+
+
+class Heads:
+    """The layers whose units are the network's outputs."""
+
+    def __init__(self, net: nn.Module, actions: int | None) -> None:
+        self._net = net
+        self._layers = [
+            layer for layer, group in Survey(net).groups.items() if group.locked == IS_OUTPUT
+        ]
+        self._splits: list[_Split] = []
+        # A row that is added to a masked weight, or to gates, would not reach all actions alike.
+        self._rows: dict[Tensor, bool] = {}
+        for layer in self._layers:
+            tensors, axes = own_tensors(layer), known_layout(layer).outputs
+            rows = {
+                t: key != "weight" or mask_of(layer) is None
+                for key, t in tensors.items()
+                if axes.get(key) == 0
+            }
+            rows |= {dendrite.gate: False for dendrite in dendrites_of(layer)}
+            self._rows |= {t: rows[t] for t in rows if t.requires_grad and len(t) == actions}
+
+    def calm(self, temperature: float, loss: Callable[[], float]) -> None:
+        """Shrink the gaps between actions as far as that helps: a fresh head is far too sure."""
+        starts = {tensor: tensor.clone() for tensor, shares in self._rows.items() if shares}
+
+        def loss_at(scale: float) -> float:
+            for tensor, start in starts.items():
+                tensor.copy_(start.mean(0).lerp(start, scale))
+            return loss()
+
+        loss_at(min((temperature ** (step / 4) for step in range(5)), key=loss_at))
+
+    def split(self, temperature: float) -> list[Tensor]:
+        """All that the optimizer is to train, with two parts in place of each row parameter."""
+        self._splits = [_Split(t, temperature, shares) for t, shares in self._rows.items()]
+        others = [p for p in self._net.parameters() if p.requires_grad and p not in self._rows]
+        return [*others, *(t for s in self._splits for t in (s.shared, s.differences))]
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Take one step from the gradients on the network."""
+        for split in self._splits:
+            split.pass_gradient()
+        optimizer.step()
+        for split in self._splits:
+            split.write()
+
+    def fit_value(
+        self, inputs: Any, errors: Callable[[], tuple[Tensor, Tensor]], bias_only: bool
+    ) -> None:
+        """Fit each plain head's shared row, and keep the fit where it shifts all actions alike.
+
+        `errors` gives, for the states in `inputs`, how far the best value falls short of the
+        teacher's, and the gaps between the actions.
         """
-        _, values = self._run(inputs)
-        scales = [temperature ** (-step / 4) for step in range(5)]
-        best = min(scales, key=lambda scale: float(cross_entropy(values * scale, policy)))
-        self._rescale(best)
+        for layer in self._layers:
+            if not (isinstance(layer, nn.Linear) and is_stock(layer)):
+                continue
+            shortfall, gaps = errors()
+            features = self._features(layer, inputs)
+            if features.shape[:-1] != shortfall.shape:
+                continue
+            dense = mask_of(layer) is None and not bias_only
+            features = torch.cat([features * dense, features.new_ones(len(features), 1)], 1)
+            features[:, -1] = layer.bias is not None
+            gram = features.T @ features
+            gram += _RIDGE * (float(gram.diagonal().mean()) or 1.0) * torch.eye(len(gram))
+            row = torch.linalg.solve(gram, features.T @ shortfall.cpu().double()).to(layer.weight)
+            before = {tensor: tensor.clone() for tensor in layer.parameters(recurse=False)}
+            for tensor in before:
+                tensor.add_(row[:-1] if tensor is layer.weight else row[-1])
+            new_shortfall, new_gaps = errors()
+            alike = torch.allclose(new_gaps, gaps, atol=1e-3 * float(gaps.abs().max()) + 1e-4)
+            if not (alike and new_shortfall.norm() < shortfall.norm()):
+                for tensor, old in before.items():
+                    tensor.copy_(old)
 
-    def _rescale(self, scale: float) -> None:
-        for tensor in self._tensors:
-            tensor.copy_((tensor - tensor.mean(0)) * scale)
-
-    def to_values(self, temperature: float, lessons: Iterable[tuple[Any, Tensor]]) -> None:
-        """Scale logits back to advantages, then fit the best action's value to the teacher's."""
-        self._rescale(temperature)
-        size = self._layer.in_features + len(self._tensors) - 1
-        gram, moment = torch.zeros(size, size).double(), torch.zeros(size).double()
-        for inputs, teacher in lessons:
-            features, own = self._run(inputs)
-            gram += features.T @ features
-            moment += features.T @ (teacher.amax(1) - own.amax(1)).cpu().double()
-        ridge = _RIDGE * (float(gram.diagonal().mean()) or 1.0) * torch.eye(size)
-        shared = torch.linalg.solve(gram + ridge, moment).to(self._layer.weight)
-        self._layer.weight.add_(shared[: self._layer.in_features])
-        for bias in self._tensors[1:]:
-            bias.add_(shared[-1])
-
-    def _run(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        """What the head reads, with a column of ones for its bias, and what it gives."""
-        read = []
+    def _features(self, layer: nn.Module, inputs: Any) -> Tensor:
+        read = [torch.zeros(0).double()]
 
         def visit(_: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
             read.append(inputs[0].cpu().double())
             return compute()
 
         with observing(self._net):
-            intercept([self._layer], visit)
-            output = tensors_in(call(self._net, inputs))[0]
-        ones = read[0].new_ones(len(output), len(self._tensors) - 1)
-        return torch.cat([read[0], ones], 1), output
-
-
-def plain_head(net: nn.Module) -> PlainHead | None:
-    """The network's head, if on every path it ends in one and the same plain Linear layer."""
-    survey = Survey(net)
-    last = survey.paths[0].calls[-1][0] if survey.paths[0].calls else None
-    if not isinstance(last, nn.Linear) or survey.reason("sparsify", last):
-        return None
-    if dendrites_of(last) or mask_of(last) is not None:
-        return None
-    for path in survey.paths:
-        own = [output for layer, output in path.calls if layer is last]
-        if len(own) != 1 or own[0].ndim != 2 or not torch.equal(own[0], path.outputs[0]):
-            return None
-    return PlainHead(net, last)
+            intercept([layer], visit)
+            call(self._net, inputs)
+        return torch.cat(read)

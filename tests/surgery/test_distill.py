@@ -23,11 +23,20 @@ class Teacher(nn.Module):
         return 5 + x[:, 3:4] + 0.1 * x[:, :3]
 
 
-@pytest.mark.parametrize("name", ["built_in_mlp", "dueling"])
-def test_the_student_learns_actions_and_values_from_one_pass_of_the_teacher(name):
+@pytest.mark.parametrize(
+    ("name", "prepare"),
+    [
+        ("built_in_mlp", surgery.size),
+        ("dueling", surgery.size),
+        ("built_in_mlp", surgery.add_dendrites),
+    ],
+)
+def test_the_student_learns_actions_and_values_from_one_pass_of_the_teacher(name, prepare):
     net, states, unseen = wrapped(name), ZOO[name].inputs(1500), ZOO[name].inputs(500, seed=1)
     teacher = Teacher()
-    change = surgery.distill(net, teacher, states.split(100), steps=500, learning_rate=0.02, seed=0)
+    torch.manual_seed(0)
+    prepare(net)
+    change = surgery.distill(net, teacher, states.split(100), steps=300, learning_rate=0.02, seed=0)
     assert sum(teacher.rows) == 1500
     values, wanted = net(unseen).detach(), teacher(unseen)
     assert (values.argmax(1) == wanted.argmax(1)).float().mean() > 0.9
@@ -35,6 +44,13 @@ def test_the_student_learns_actions_and_values_from_one_pass_of_the_teacher(name
     assert change.details["agreement"] > 0.9
     # The teacher's best value has a spread of 1, all of which a policy alone would lose.
     assert change.details["value_error"] < 0.5
+
+
+@pytest.mark.parametrize("name", ["built_in_mlp", "dueling"])
+def test_the_value_scale_is_restored_even_after_one_step(name):
+    net, states = wrapped(name), ZOO[name].inputs(200)
+    surgery.distill(net, Teacher(), states, steps=1, value_weight=0, seed=0)
+    assert abs(net(states).amax(1).mean() - Teacher()(states).amax(1).mean()) < 0.01
 
 
 def test_a_function_is_drawn_until_enough_states_are_held():

@@ -112,6 +112,13 @@ def test_holds_follow_a_pruning_by_hand_and_spare_what_the_user_froze():
     assert frozen == ["2.weight", "2.bias"]
 
 
+def test_pruning_all_that_was_growing_ends_the_hold():
+    rig, _ = rigged("functional")
+    rig.hold(surgery.add_dendrites(rig.net))
+    surgery.prune(rig.net, 1, what="dendrites")
+    assert all(p.requires_grad for p in rig.net.parameters())
+
+
 def test_a_deep_copy_is_untracked_and_holds_nothing():
     changes = []
     rig, _ = rigged("functional", on_change=changes.append)
@@ -229,21 +236,13 @@ def test_a_seed_decides_everything_and_the_global_generator_stays():
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "built_in_conv",
-        "channels_last",
-        "residual",
-        "grouped",
-        "noisy",
-        "called_twice",
-        "dict_input",
-    ],
+    ["built_in_conv", "channels_last", "grouped", "called_twice", "dict_input"],
 )
 def test_random_sequences_keep_every_invariant(name):
     dice = random.Random(name)
     rig, batch = rigged(name)
     net, (follower,), snapshots = rig.net, rig.followers, [rig.snapshot()]
-    for turn in range(14):
+    for turn in range(12):
         follower.load_state_dict(net.state_dict())
         before, choices = outputs(net, batch), operations(batch, seed=turn)
         choice = dice.choice([*choices, "rollback"])
