@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,12 @@ def export(
         raise GrowrlError(
             f"{path} is a folder. Name a file, such as {Path(path) / 'policy.safetensors'}."
         )
-    encode = onnx_bytes if Path(path).suffix.lower() == ".onnx" else policy_bytes
     try:
-        data = encode(_describe(net, read_precision(dtype), _plain(info)))
+        policy = _describe(net, read_precision(dtype), _plain(info))
+        if Path(path).suffix.lower() == ".onnx":
+            data = onnx_bytes(policy)
+        else:
+            data = policy_bytes(replace(policy, layers=_summaries(net)))
     except FormatError as error:
         raise GrowrlError(
             f"The network does not fit a policy file: {error}. Export a smaller one."
@@ -59,7 +63,7 @@ def export(
 
 
 def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyFile:
-    """All that the file of this network holds, with its tensors still in float32."""
+    """The policy with its tensors still in float32, and without its slow table of layers."""
     wrapping_of(net)
     within_element_limit([tuple(tensor.shape) for tensor in net.parameters()])
     weights, signature = weights_of(net), signature_of(net)
@@ -77,7 +81,7 @@ def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyF
     return PolicyFile(
         weights=weights,
         blueprint=blueprint(net),
-        layers=_summaries(net),
+        layers=(),
         signature=signature,
         graph=graph,
         no_graph=no_graph,

@@ -11,6 +11,9 @@ from growrl import GrowrlError
 from growrl.format.graph import SCHEMAS
 from growrl.format.policy import read_policy
 from growrl.policies import rewrites
+from growrl.policies.capture import capture_graph
+from growrl.policies.probes import signature_of
+from growrl.policies.tensors import weights_of
 from tests.policies.helpers import assert_close, assert_runs_everywhere, grow
 
 
@@ -173,12 +176,13 @@ def test_common_layers_run_everywhere(name, path):
     assert_runs_everywhere(net, torch.randn(4, 2, 6, 6), path)
 
 
-def test_the_cases_above_cover_every_operation_of_the_format(path):
+def test_the_cases_above_cover_every_operation_of_the_format():
     seen = set()
     nets = [(Custom(function), (6,)) for function in VECTORS.values()]
     for net, shape in nets + [(make(), (2, 6, 6)) for make in IMAGES.values()]:
-        growrl.export(growrl.wrap(net, torch.randn(2, *shape)), path)
-        seen |= {node.op for node in read_policy(path).graph.nodes}
+        growrl.wrap(net, torch.randn(2, *shape))
+        graph, _ = capture_graph(net, signature_of(net), weights_of(net).tensors)
+        seen |= {node.op for node in graph.nodes}
     assert seen == set(SCHEMAS)
 
 

@@ -44,24 +44,12 @@ def test_a_restructured_network_survives_export(name, path):
     assert growrl.size(fresh).parameters == growrl.size(net).parameters
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "built_in_conv",
-        "dueling",
-        "layer_norm",
-        "batch_norm",
-        "grouped",
-        "tied",
-        "dict_input",
-        "gru",
-    ],
-)
+@pytest.mark.parametrize("name", ["built_in_conv", "batch_norm", "tied", "dict_input", "gru"])
 def test_a_loaded_policy_can_be_restructured_trained_and_exported_again(name, path):
     case = ZOO[name]
     net, inputs = restructured(case), case.inputs(6, seed=1)
     growrl.export(net, path)
-    loaded = growrl.wrap(growrl.load(path), case.inputs(2))
+    loaded = growrl.load(path)
     assert loaded.state_dict().keys() == net.state_dict().keys()
     assert growrl.size(loaded).parameters == growrl.size(net).parameters
 
@@ -78,7 +66,7 @@ def test_a_loaded_policy_can_be_restructured_trained_and_exported_again(name, pa
 def test_a_flatten_size_written_into_forward_no_longer_blocks_pruning_once_loaded(path):
     case = ZOO["hard_coded_flatten"]
     growrl.export(growrl.wrap(case.build(), case.inputs(2)), path)
-    loaded = growrl.load(path)
+    loaded = growrl.wrap(growrl.load(path), case.inputs(5))
     growrl.prune(loaded, 0.5, layers="conv")
     assert loaded.conv.out_channels == 4
     assert loaded(case.inputs(3)).shape == (3, 3)

@@ -15,6 +15,8 @@ import growrl
 from growrl import GrowrlError
 from growrl.agents.factory import build_network
 from growrl.cli import main
+from growrl.format.policy import read_policy
+from growrl.format.signature import put_together
 from growrl.runtime import load_policy
 from growrl.storage import save_tree
 from tests.policies.helpers import BREAKOUT, FIXTURES, read_raw, write_raw
@@ -164,9 +166,10 @@ def outcome(action):
 
 
 def run(path):
-    policy = load_policy(path)
-    policy.q_values(np.ones((3, *policy.observation_shape)))
-    policy.act(np.ones(policy.observation_shape))
+    policy, signature = load_policy(path), read_policy(path).signature
+    for method, size in ((policy.q_values, 3), (policy.act, 1)):
+        arrays = [np.ones(part.batched(size)) for part in signature.inputs]
+        method(put_together(signature.structure, arrays))
 
 
 @pytest.mark.parametrize("source", ["plain", "packed", "shapes", "products", "pooling", "norms"])
