@@ -32,17 +32,19 @@ class World:
     """The standard deviation of a random walk's steps."""
     slope: float = 0.0
     """The rise per validation."""
+    mean_only: bool = False
+    """The tracker is given one number, not the episodes."""
 
 
 WORLDS = {
     "flat": World(),
     "flat, 20 standard errors above zero": World(level=20),
+    "flat, given only the mean": World(mean_only=True),
     "policy noise of 1": World(churn=1),
     "random walk of 0.1 a validation": World(drift=0.1),
     "random walk of 0.3 a validation": World(drift=0.3),
     "still rising by 0.02 a validation": World(slope=0.02),
     "still rising by 0.05 a validation": World(slope=0.05),
-    "still rising by 0.1 a validation": World(slope=0.1),
 }
 CASES = {
     "useless growth kept": ("dendrites", 0.0, "keep"),
@@ -84,7 +86,8 @@ def verdicts(
         walk, churn = rng.normal(size=2)
         score += world.slope + world.drift * walk
         true_mean = score + world.churn * churn + effect * network.changed
-        event = machine.advance(read_score(rng.normal(true_mean, math.sqrt(EPISODES), EPISODES)))
+        returns = rng.normal(true_mean, math.sqrt(EPISODES), EPISODES)
+        event = machine.advance(read_score(returns.mean() if world.mean_only else returns))
         found += [d.kind for d in event.decisions if d.kind in ("keep", "rollback")]
     return found
 
