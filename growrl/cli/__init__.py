@@ -16,11 +16,14 @@ from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, unkno
 
 COMMANDS = {
     "train": "train an agent, growing and pruning it as a strategy says",
+    "compress": "shrink a trained policy to a parameter budget",
     "evaluate": "score a policy on test episodes",
     "export": "write a policy at another precision or as ONNX, and score it",
     "inspect": "show a policy layer by layer",
     "play": "record a policy playing, as a GIF",
     "sweep": "run a study: games by arms by seeds, with controls",
+    "tune": "search phase schedules and other settings with Optuna",
+    "report": "compare the arms of a study, with intervals",
 }
 
 

@@ -63,11 +63,12 @@ def running(arguments: argparse.Namespace, folder: StudyFolder) -> Iterator[Runn
 def conclude(folder: StudyFolder, manifest: Manifest) -> None:
     """Say what comes next, and stop with status 1 if runs failed."""
     failed = [entry for entry in manifest.runs if entry.error]
-    print(f"\n{len(manifest.runs) - len(failed)} of {len(manifest.runs)} runs have finished.")
+    finished = len(manifest.runs) - len(failed)
+    print(f"\n{finished} of {len(manifest.runs)} runs have finished." if manifest.runs else "")
     for entry in failed:
         print(printable(f"Failed: {entry.arm}, {entry.game}, seed {entry.seed}: {entry.error}"))
-    if len(failed) < len(manifest.runs):
-        print(f"Compare them with: growrl report {shlex.quote(str(folder.path))}")
+    if finished or manifest.tuning:
+        print(f"See the results with: growrl report {shlex.quote(str(folder.path))}")
     if failed:
         raise StoppedError(f"{len(failed)} failed. The same command tries those again.")
 

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from growrl.errors import GrowrlError
 from growrl.files import write_atomically
-from growrl.studies.spec import Control
 
 FORMAT = 1
 
@@ -62,8 +61,8 @@ class ArmRecord(Record):
     name: str
     definition: dict[str, str]
     """By game, a digest of its settings but for the seed."""
-    controls: dict[Control, str] = {}
-    """The names of the arms that serve as its controls."""
+    controls: dict[str, str] = {}
+    """By kind of control, the name of the arm that serves as it."""
 
 
 class Entry(Record):

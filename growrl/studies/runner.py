@@ -19,7 +19,7 @@ from growrl.studies.workers import WorkerDiedError, Workers
 
 Value = TypeVar("Value")
 
-TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.25
 _MOST_AT_ONCE = 4096
 _LIVES = 3
 
@@ -56,7 +56,7 @@ class Runner:
         async def supervised() -> Value:
             task = asyncio.create_task(main())
             while not task.done():
-                await asyncio.wait([task], timeout=TICK_SECONDS)
+                await asyncio.wait([task], timeout=_TICK_SECONDS)
                 if self.observer.should_stop():
                     self._stopping.set()
                 self._admit()
@@ -69,6 +69,10 @@ class Runner:
         finally:
             self._stopping.set()
             self._threads.shutdown(wait=False)
+
+    def stop(self) -> None:
+        """Make every job checkpoint and raise `InterruptedWorkError`."""
+        self._stopping.set()
 
     def check_stop(self) -> None:
         if self._stopping.is_set():

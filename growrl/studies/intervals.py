@@ -1,0 +1,147 @@
+"""Estimates and 95% intervals from a few seeds. The seed is the unit, never the episode."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import ndtr, stdtrit
+
+Floats = NDArray[np.float64]
+
+RESAMPLES = 4000
+UNBOUNDED = 1e9  # stands in for a return relative to zero, and still sorts and averages
+_FEWEST_DEGREES = 4  # a bootstrap of less knows too few values to place a tail
+_CHUNK = 2_000_000
+
+
+class Estimate(NamedTuple):
+    """`low` and `high` are None if the seeds are too few to bound it."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One game's returns, seed by seed, of an arm and of the one that it is compared with."""
+
+    returns: Floats
+    reference: Floats
+    paired: bool
+    """The two lists line up: each pair of runs shares a checkpoint."""
+
+    @property
+    def seeds(self) -> int:
+        return min(len(self.returns), len(self.reference))
+
+
+def relative(returns: ArrayLike, reference: ArrayLike) -> Floats:
+    """`returns / reference`, continued so that higher stays better below zero."""
+    gain = np.subtract(returns, reference, dtype=np.float64)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = 1 + np.where(gain == 0, 0, gain / np.abs(reference))
+    return np.asarray(np.clip(ratio, -UNBOUNDED, UNBOUNDED))
+
+
+def mean_interval(values: ArrayLike) -> Estimate:
+    """The mean, with Student's interval."""
+    values = np.asarray(values, np.float64)
+    mean = float(values.mean())
+    if len(values) < 2:
+        return Estimate(mean)
+    half = _critical(len(values) - 1) * float(values.std(ddof=1)) / math.sqrt(len(values))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def ratio_of_means(sample: Sample) -> Estimate:
+    """The arm's mean relative to the reference's, with Fieller's interval.
+
+    It has no bounds where the reference's mean cannot be told from zero.
+    """
+    x, y = sample.returns, sample.reference
+    mean_x, mean_y = float(x.mean()), float(y.mean())
+    value = float(relative(mean_x, mean_y))
+    if sample.seeds < 2 or mean_y == 0:
+        return Estimate(value)
+    var_x, var_y = float(x.var(ddof=1)) / len(x), float(y.var(ddof=1)) / len(y)
+    covariance, degrees = 0.0, len(x) - 1.0
+    if sample.paired:
+        covariance = float(np.cov(x, y)[0, 1]) / len(x)
+    elif var_x + (scaled := var_y * (mean_x / mean_y) ** 2) > 0:  # Welch and Satterthwaite
+        degrees = (var_x + scaled) ** 2 / (var_x**2 / (len(x) - 1) + scaled**2 / (len(y) - 1))
+    t2 = _critical(degrees) ** 2
+    a, b, c = mean_y**2 - t2 * var_y, mean_x * mean_y - t2 * covariance, mean_x**2 - t2 * var_x
+    if a <= 0:
+        return Estimate(value)
+    root = math.sqrt(max(b * b - a * c, 0))
+    ends = sorted(float(relative(mean_y * (b + side * root) / a, mean_y)) for side in (-1, 1))
+    return Estimate(value, *ends)
+
+
+def across_games(samples: Sequence[Sample], seed: int = 0) -> tuple[Estimate, Estimate]:
+    """The interquartile mean of relative returns, and the probability of improvement.
+
+    A paired game gives one ratio a seed, and any other one for every two runs. Games weigh the
+    same. The intervals come from resampling seeds within each game.
+    """
+    ratios = np.concatenate([_ratios(sample) for sample in samples])
+    order = np.argsort(ratios)
+    ratios = ratios[order]
+    wins = (ratios > 1) + 0.5 * (ratios == 1)
+
+    def measure(generator: np.random.Generator | None, rows: int) -> Floats:
+        parts = [_weights(sample, generator, rows) for sample in samples]
+        weights = np.concatenate(parts, axis=1)[:, order] / len(samples)
+        middle = np.diff(np.clip(weights.cumsum(axis=1), 0.25, 0.75), axis=1, prepend=0.25)
+        middle[middle < 1e-12] = 0  # rounding must give no weight to an unbounded ratio
+        return np.stack([2 * middle @ ratios, weights @ wins]).round(12)
+
+    values = measure(None, 1)[:, 0]
+    degrees = sum(sample.seeds - 1 for sample in samples)
+    if degrees < _FEWEST_DEGREES or any(sample.seeds < 2 for sample in samples):
+        return Estimate(float(values[0])), Estimate(float(values[1]))
+    generator, rows = np.random.default_rng(seed), min(max(1, _CHUNK // len(ratios)), RESAMPLES)
+    draws = np.concatenate([measure(generator, rows) for _ in range(RESAMPLES // rows)], axis=1)
+    # Plain 2.5% tails take the spread as known. These are as much further out as t is than z.
+    tail = float(ndtr(-_critical(degrees)))
+    low, high = np.quantile(draws, [tail, 1 - tail], axis=1, method="nearest")
+    mean, chance = (Estimate(*map(float, row)) for row in zip(values, low, high, strict=True))
+    return mean, chance
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
+    """The places of the (size, return) points that no other beats, smallest first."""
+    front: list[int] = []
+    for place in sorted(range(len(points)), key=lambda at: (points[at][0], -points[at][1])):
+        if not front or points[place][1] > points[front[-1]][1]:
+            front.append(place)
+    return front
+
+
+def _critical(degrees: float) -> float:
+    return float(stdtrit(degrees, 0.975))
+
+
+def _ratios(sample: Sample) -> Floats:
+    returns = sample.returns if sample.paired else sample.returns[:, None]
+    return relative(returns, sample.reference).ravel()
+
+
+def _weights(sample: Sample, generator: np.random.Generator | None, rows: int) -> Floats:
+    """(rows, ratios): each ratio's weight in a resample, or in the sample itself."""
+
+    def shares(count: int) -> Floats:
+        even = np.full(count, 1 / count)
+        if generator is None:
+            return even[None]
+        # Drawing all n would understate the variance by (n - 1) / n, a fifth at five seeds.
+        return generator.multinomial(count - 1, even, rows) / (count - 1)
+
+    own = shares(len(sample.returns))
+    if sample.paired:
+        return own
+    return (own[:, :, None] * shares(len(sample.reference))[:, None, :]).reshape(rows, -1)

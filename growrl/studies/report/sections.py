@@ -1,0 +1,152 @@
+"""The parts of a report that compare arms."""
+
+import statistics
+from collections.abc import Iterator
+
+from growrl.studies.intervals import RESAMPLES, mean_interval
+from growrl.studies.report import figures, wording
+from growrl.studies.report.comparisons import Comparison, Comparisons, verdict
+from growrl.studies.report.document import Block, Heading, Picture, Table
+from growrl.studies.report.evidence import Evidence
+
+_METHOD = (
+    "A run's return is the mean over its test episodes, on which nothing was chosen. Brackets hold "
+    "95% intervals over seeds: Student's for a mean, and Fieller's for a game's ratio of means.",
+    "Across games, the figure is the interquartile mean (IQM) of run-by-run ratios, each game "
+    "weighing the same. Runs that share a checkpoint are paired; otherwise each run is set against "
+    "each run of the other arm. The probability of improvement is the share of those ratios above "
+    f"1, ties counting half. Both intervals come from {RESAMPLES:,} resamples of the seeds within "
+    "each game, widened for small samples.",
+    "An interval that includes 1 reads as no detectable difference. That is not equality: any "
+    "value inside the interval remains plausible. Intervals are not adjusted for their number, so "
+    "about one in twenty will miss. They speak of these games, and of no others.",
+)
+
+
+def scope(evidence: Evidence) -> str:
+    """What was run, in a sentence or two."""
+    summaries = [run.summary for runs in evidence.results.values() for run in runs.values()]
+    seeds = wording.span(len(runs) for runs in evidence.results.values())
+    return (
+        f"{len(summaries):,} runs on {', '.join(evidence.games)}. Seeds for each arm and game: "
+        f"{seeds}. Frames a run: {wording.span(s.frames for s in summaries)}, those before a "
+        f"branch included. Test episodes a run: {wording.span(s.test_episodes for s in summaries)}."
+    )
+
+
+def headline(evidence: Evidence, comparisons: Comparisons) -> Table:
+    """Each arm against the baseline."""
+    found = [c for (_, reference), c in comparisons.items() if reference == evidence.baseline]
+    header = ["arm", "size", "seeds", "relative return (IQM)", "P(improvement)", "verdict"]
+    return Table(header, [[c.arm, *_overall(c)] for c in found], text=(0, -1))
+
+
+def comparison_sections(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
+    if (table := headline(evidence, comparisons)).rows:
+        yield Heading(f"Against {evidence.baseline}")
+        yield table
+        yield Picture(
+            "relative.png",
+            figures.relative_returns(evidence, comparisons),
+            "Across games, with 95% intervals. The grey line is the Pareto front.",
+        )
+    yield from _controls(evidence, comparisons)
+    yield Heading("Return against size")
+    yield Picture(
+        "size.png",
+        figures.return_against_size(evidence),
+        "Means over seeds with 95% intervals, which the frame may cut. Faint marks are runs.",
+    )
+    yield Heading("Learning curves")
+    yield Picture(
+        "curves.png",
+        figures.learning_curves(evidence),
+        "Means over seeds, with a band of one standard error. Any marks below show where a phase "
+        "began in some seed, one row an arm.",
+    )
+    yield Heading("Game by game")
+    for game in evidence.games:
+        yield Heading(game, 3)
+        yield _game_table(evidence, comparisons, game)
+    yield from _grid(evidence)
+
+
+def method() -> list[Block]:
+    return [Heading("Method"), *_METHOD]
+
+
+def _overall(comparison: Comparison) -> list[str]:
+    seeds = wording.span(sample.seeds for sample in comparison.samples.values())
+    return [
+        wording.share(comparison.size),
+        f"{seeds}, {comparison.pairing}",
+        wording.estimate(comparison.overall),
+        wording.estimate(comparison.improvement),
+        verdict(comparison.overall),
+    ]
+
+
+def _on_game(comparison: Comparison | None, game: str) -> list[str]:
+    if comparison is None or game not in comparison.ratios:
+        return ["", ""]
+    ratio = comparison.ratios[game]
+    return [wording.estimate(ratio), verdict(ratio, comparison.samples[game].seeds)]
+
+
+def _controls(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
+    found = [
+        comparisons[arm, control]
+        for arm, controls in evidence.controls.items()
+        for control in controls.values()
+        if (arm, control) in comparisons and control != evidence.baseline
+    ]
+    if not found:
+        return
+    yield Heading("Against the controls")
+    yield "An arm's method earns credit only where the arm is higher than its controls."
+    header = ["arm", "control", "game", "size", "seeds", "relative return", "verdict"]
+    rows = []
+    for c in found:
+        size, seeds, overall, _, said = _overall(c)
+        rows.append([c.arm, c.reference, "all (IQM)", size, seeds, overall, said])
+        for game, sample in c.samples.items():
+            part = evidence.parameters(c.arm, game) / evidence.parameters(c.reference, game)
+            rows.append(["", "", game, wording.share(part), str(sample.seeds), *_on_game(c, game)])
+    yield Table(header, rows, text=(0, 1, 2, -1))
+
+
+def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Table:
+    header = ["arm", "seeds", "frames", "parameters", "multiply-adds", "test return"]
+    rows = []
+    for arm in evidence.arms_of(game):
+        runs = evidence.runs(arm, game)
+        summaries = [run.summary for run in runs.values()]
+        rows.append(
+            [
+                arm,
+                wording.seed_list(runs),
+                wording.span(summary.frames for summary in summaries),
+                f"{evidence.parameters(arm, game):,.0f}",
+                f"{statistics.fmean(summary.macs for summary in summaries):,.0f}",
+                wording.estimate(mean_interval(evidence.returns(arm, game))),
+                *_on_game(comparisons.get((arm, evidence.baseline)), game),
+            ]
+        )
+    return Table([*header, f"relative to {evidence.baseline}", "verdict"], rows, text=(0, -1))
+
+
+def _grid(evidence: Evidence) -> Iterator[Block]:
+    if not evidence.grid:
+        return
+    yield Heading("The scratch controls' grids")
+    yield "Each was chosen by validation return, on seeds that the comparison does not use."
+    header = ["control", "game", "network", "learning rate", "validation return", ""]
+    rows = [
+        [
+            *(point.arm, point.game, point.network, f"{point.learning_rate:g}"),
+            "failed" if point.validation_return is None else f"{point.validation_return:.2f}",
+            "chosen" if point.chosen else "",
+        ]
+        for point in evidence.grid
+    ]
+    yield Table(header, rows, text=(0, 1, 2, -1))

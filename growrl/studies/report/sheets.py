@@ -1,0 +1,63 @@
+"""The report's numbers as CSV, unrounded."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+
+from growrl.studies.report.comparisons import Comparisons, verdict
+from growrl.studies.report.evidence import Evidence
+
+_SUMMARY = (
+    *("frames", "branched_at", "parameters", "macs", "policy_bytes"),
+    *("test_episodes", "test_return_mean", "test_return_sem"),
+)
+_Rows = Iterator[Sequence[object]]
+
+
+def sheets(evidence: Evidence, comparisons: Comparisons) -> dict[str, bytes]:
+    """File names and contents."""
+    tables = {"runs.csv": _runs(evidence), "comparisons.csv": _comparisons(comparisons)}
+    if evidence.tunings:
+        tables["trials.csv"] = _trials(evidence)
+    return {name: _csv(rows) for name, rows in tables.items()}
+
+
+def _runs(evidence: Evidence) -> _Rows:
+    yield ("arm", "game", "seed", "state", *_SUMMARY, "validation_return", "run", "error")
+    for (arm, game, seed), entry in evidence.entries.items():
+        result = evidence.results.get((arm, game), {}).get(seed)
+        state = "finished" if result else "failed" if entry.error else "unfinished"
+        figures = [result and getattr(result.summary, name) for name in _SUMMARY]
+        validation = result and result.validation_return
+        yield (arm, game, seed, state, *figures, validation, entry.key, entry.error)
+
+
+def _comparisons(comparisons: Comparisons) -> _Rows:
+    yield ("arm", "reference", "game", "measure", "value", "low", "high", "pairing", "verdict")
+    for names, c in comparisons.items():
+        yield (*names, "all", "iqm_ratio", *c.overall, c.pairing, verdict(c.overall))
+        yield (*names, "all", "probability_of_improvement", *c.improvement, c.pairing, None)
+        yield (*names, "all", "size_ratio", c.size, None, None, None, None)
+        for game, sample in c.samples.items():
+            ratio, pairing = c.ratios[game], "paired" if sample.paired else "unpaired"
+            yield (*names, game, "ratio_of_means", *ratio, pairing, verdict(ratio, sample.seeds))
+
+
+def _trials(evidence: Evidence) -> _Rows:
+    trials = [(title, trial) for title, tuning in evidence.tunings for trial in tuning.trials]
+    keys = list(dict.fromkeys(key for _, trial in trials for key in trial.settings))
+    yield ("study", "trial", "state", "score", "parameters", *keys, "error")
+    for title, t in trials:
+        yield (title, t.number, t.state, t.score, t.parameters, *map(t.settings.get, keys), t.error)
+
+
+def _csv(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    # Spreadsheets need the byte-order mark to read accents, and other readers trip over it.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@") else cell

@@ -1,0 +1,96 @@
+"""The part of a report that describes tuning."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from growrl.studies.records import TrialRecord, Tuning
+from growrl.studies.report import drawing, wording
+from growrl.studies.report.cautions import some
+from growrl.studies.report.document import Block, Cautions, Heading, Picture, Table
+
+_BEST_SHOWN = 10
+_ENOUGH_TRIALS = 20
+
+
+def tuning_section(title: str, tuning: Tuning, file: str) -> Iterator[Block]:
+    states = Counter(trial.state for trial in tuning.trials)
+    scored = [(t.score, t) for t in tuning.trials if t.state == "complete" and t.score is not None]
+    yield Heading(f"Tuning: {title}")
+    yield (
+        f"Trials: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}. "
+        f"A score is {tuning.measure}, on seeds {wording.seed_list(tuning.seeds)}. The best of "
+        "many noisy scores is too high: quote the winners' test returns on fresh seeds instead."
+    )
+    notes = []
+    if failed := [f"trial {t.number} ({t.error})" for t in tuning.trials if t.state == "failed"]:
+        notes.append(f"Failed: {some(failed)}.")
+    if tuning.importances and len(scored) < _ENOUGH_TRIALS:
+        notes.append(f"Importances from {len(scored)} complete trials are mostly noise.")
+    if notes:
+        yield Cautions(notes)
+    if not scored:
+        return
+    yield Picture(
+        file,
+        _figure(tuning, scored),
+        "Ringed trials were run again on fresh seeds. A stopped trial shows its last, partial "
+        "score. Importances are Optuna's PED-ANOVA for the score, and add up to 1.",
+    )
+    ranked = sorted(scored, key=lambda pair: (pair[1].number not in tuning.winners, -pair[0]))
+    rows = [
+        [
+            f"{trial.number}{' (winner)' if trial.number in tuning.winners else ''}",
+            f"{score:.3f}",
+            f"{trial.parameters or 0:,.0f}",
+            "; ".join(f"{key} = {_plain(value)}" for key, value in trial.settings.items()),
+        ]
+        for score, trial in ranked[: max(_BEST_SHOWN, len(tuning.winners))]
+    ]
+    yield Table(["trial", "score", "parameters", "settings"], rows, text=(-1,))
+
+
+def _plain(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
+    pareto = tuning.objective == "pareto"
+    figure = drawing.new_figure(max(4.2, 0.3 * len(tuning.importances) + 1))
+    axes = iter(figure.subplots(1, 1 + pareto + bool(tuning.importances), squeeze=False)[0])
+    history, scores = next(axes), [score for score, _ in scored]
+    numbers = [trial.number for _, trial in scored]
+    won = [place for place, number in enumerate(numbers) if number in tuning.winners]
+    _draw_trials(history, numbers, scores, won)
+    best = list(accumulate(scores, max))
+    history.step(numbers, best, where="post", color=drawing.INK, zorder=1, label="best so far")
+    if cut := [
+        (t.number, t.score) for t in tuning.trials if t.state == "pruned" and t.score is not None
+    ]:
+        history.plot(*zip(*cut, strict=True), "x", color=drawing.GREY, label="stopped early")
+    history.set(title="History", xlabel="trial", ylabel="validation score")
+    history.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(*history.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    if pareto:
+        front, sizes = next(axes), [trial.parameters or 1 for _, trial in scored]
+        _draw_trials(front, sizes, scores, won)
+        drawing.draw_front(front, list(zip(sizes, scores, strict=True)))
+        drawing.size_axis(front)
+        front.set(title="Pareto front", xlabel="parameters")
+    if tuning.importances:
+        bars = next(axes)
+        bars.barh(list(tuning.importances), list(tuning.importances.values()), color=drawing.BLUE)
+        bars.invert_yaxis()
+        bars.set(title="Importances")
+    return drawing.png(figure)
+
+
+def _draw_trials(
+    axes: Axes, at: list[int] | list[float], scores: list[float], won: list[int]
+) -> None:
+    axes.plot(at, scores, "o", color=drawing.BLUE, markersize=5, label="complete")
+    ringed = [at[place] for place in won], [scores[place] for place in won]
+    axes.plot(*ringed, "o", color=drawing.RED, fillstyle="none", markersize=11)

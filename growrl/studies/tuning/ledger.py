@@ -1,0 +1,173 @@
+"""The Optuna study behind a search: its storage, and what becomes of abandoned trials."""
+
+import sqlite3
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import optuna
+from optuna.exceptions import ExperimentalWarning, OptunaError, UpdateFinishedTrialError
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
+
+from growrl.errors import GrowrlError, StoppedError, missing_extra
+from growrl.files import write_atomically
+from growrl.studies.folder import StudyFolder
+from growrl.studies.jobs import agrees
+from growrl.studies.records import TrialRecord
+from growrl.studies.tuning.plan import TuneOptions
+
+HEARTBEAT_SECONDS = 30.0
+_GRACE_SECONDS = 300.0  # far more than clocks on a cluster differ
+_OPENING_TRIES = 5
+_FEWEST_FOR_IMPORTANCES = 5
+
+
+class Ledger:
+    """Optuna keeps no heartbeat for trials that are asked and told, so this keeps its own."""
+
+    def __init__(self, study: optuna.Study, owner: str, shared: bool) -> None:
+        self.study, self._owner, self._shared = study, owner, shared
+
+    def require_same(self, terms: Mapping[str, Any]) -> None:
+        """Refuse to add trials whose scores would not compare with the earlier ones."""
+        before = self.study.user_attrs.get("growrl", {}) if self.trials() else {}
+        for key, value in terms.items():
+            if not agrees(before.get(key, value), value):
+                raise GrowrlError(
+                    f"The trials of the study {self.study.study_name!r} were run with other "
+                    f"{key}. Undo that edit, or start afresh with another tune.name."
+                )
+        self.study.set_user_attr("growrl", dict(terms))
+
+    def trials(self) -> list[FrozenTrial]:
+        return self.study.get_trials(deepcopy=False)
+
+    def counted(self) -> int:
+        """Trials that have used, or are using, their place in the budget."""
+        return sum(_state(trial) not in ("waiting", "interrupted") for trial in self.trials())
+
+    def any_running(self) -> bool:
+        return any(trial.state == TrialState.RUNNING for trial in self.trials())
+
+    def ask(self) -> optuna.Trial:
+        trial = self.study.ask()
+        trial.set_user_attr("owner", self._owner)
+        self.beat(trial)
+        return trial
+
+    def beat(self, trial: optuna.Trial) -> None:
+        with suppress(UpdateFinishedTrialError):
+            trial.set_user_attr("heartbeat", time.time())
+
+    def requeue(self, number: int, parameters: dict[str, Any]) -> None:
+        """Close a trial that was cut short, and queue its settings again. Its runs resume."""
+        with suppress(ValueError, UpdateFinishedTrialError):  # another process was first
+            self.study.tell(number, state=TrialState.FAIL)
+            self.study.enqueue_trial(parameters, user_attrs={"continues": number})
+
+    def reclaim(self, *, starting: bool) -> None:
+        """Requeue silent trials; when `starting`, also this folder's, whose lock we now hold."""
+        for trial in self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            began = trial.datetime_start.timestamp() if trial.datetime_start else 0
+            silent = time.time() - trial.user_attrs.get("heartbeat", began) > _GRACE_SECONDS
+            ours = not self._shared or trial.user_attrs.get("owner") == self._owner
+            if starting if ours else silent:
+                self.requeue(trial.number, trial.system_attrs.get("fixed_params", trial.params))
+
+    def records(self) -> list[TrialRecord]:
+        return [
+            TrialRecord.model_validate(
+                {
+                    "number": trial.number,
+                    "state": _state(trial),
+                    "settings": trial.params,
+                    "score": trial.values[0] if trial.values else None,
+                    **{key: trial.user_attrs.get(key) for key in ("parameters", "error")},
+                }
+            )
+            for trial in self.trials()
+        ]
+
+    def importances(self) -> dict[str, float]:
+        scores = [t.values[0] for t in self.trials() if t.state == TrialState.COMPLETE]
+        if len(scores) < _FEWEST_FOR_IMPORTANCES or len(set(scores)) == 1:
+            return {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it warns that a target is minimised, as this one is
+            found = optuna.importance.get_param_importances(
+                self.study, target=lambda trial: -trial.values[0]
+            )
+        return {name: float(share) for name, share in found.items()}
+
+
+@contextmanager
+def open_ledger(
+    folder: StudyFolder, options: TuneOptions, pruner: optuna.pruners.BasePruner
+) -> Iterator[Ledger]:
+    if not folder.owner.exists():
+        write_atomically(folder.owner, uuid.uuid4().hex.encode())
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    storage = _connect(folder, options.storage)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ExperimentalWarning)
+            study = optuna.create_study(
+                storage=storage,
+                study_name=options.name,
+                directions=["maximize", "minimize"][: 1 + (options.objective == "pareto")],
+                pruner=pruner,
+                load_if_exists=True,
+            )
+            yield Ledger(study, folder.owner.read_text(), options.storage is not None)
+    except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        raise StoppedError(
+            f"The Optuna storage failed ({_cause(error)}). Finished trials and runs are kept: "
+            "mend it, and run the same command."
+        ) from error
+    finally:
+        storage.remove_session()
+        storage.engine.dispose()
+        optuna.logging.set_verbosity(verbosity)
+
+
+def _connect(folder: StudyFolder, url: str | None) -> optuna.storages.RDBStorage:
+    def embedded() -> sqlite3.Connection:  # not by URL, in which a path's ? and % would be syntax
+        return sqlite3.connect(folder.database, timeout=60, check_same_thread=False)
+
+    engine = {"pool_pre_ping": True} if url else {"creator": embedded}
+    where = "the storage URL" if url else str(folder.database)
+    for tries_left in reversed(range(_OPENING_TRIES)):
+        try:
+            return optuna.storages.RDBStorage(url or "sqlite:///optuna.db", engine_kwargs=engine)
+        except ImportError:
+            if url and url.startswith("postgresql"):
+                advice = "It takes URLs that start with postgresql+psycopg://"
+                raise GrowrlError(f"{missing_extra('PostgreSQL', 'postgres')}. {advice}") from None
+            raise GrowrlError("storage: its database driver is missing. Install it.") from None
+        except (ArgumentError, ValueError):
+            raise GrowrlError(
+                "storage: that is no storage URL. Write it as in sqlite:///study.db or "
+                "postgresql+psycopg://user@host/database."
+            ) from None
+        except (SQLAlchemyError, OptunaError, RuntimeError, AssertionError) as error:
+            # Two processes that meet an empty database both try to create its tables.
+            raced = isinstance(error, IntegrityError | ProgrammingError)
+            if not tries_left or (isinstance(error, SQLAlchemyError) and not raced):
+                raise GrowrlError(f"Cannot open {where}: {_cause(error)}. Check it.") from None
+            time.sleep(0.5)
+    raise AssertionError("the last try returns or raises")
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "orig", None) or error).partition("\n")[0].rstrip(".")
+
+
+def _state(trial: FrozenTrial) -> str:
+    if trial.state == TrialState.FAIL:
+        return "failed" if "error" in trial.user_attrs else "interrupted"
+    return trial.state.name.lower()

@@ -1,0 +1,185 @@
+"""The trials of a search. Each is scored on validation episodes alone."""
+
+import asyncio
+import statistics
+import time
+from contextlib import suppress
+
+import numpy as np
+import optuna
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.trial import TrialState
+
+from growrl.errors import GrowrlError, StoppedError
+from growrl.studies.design import Design, Treatment
+from growrl.studies.intervals import relative
+from growrl.studies.records import Manifest, Tuning, write_record
+from growrl.studies.runner import RunFailedError, Runner, settle
+from growrl.studies.tuning import stopping
+from growrl.studies.tuning.ledger import HEARTBEAT_SECONDS, Ledger
+from growrl.studies.tuning.plan import TuneSpec
+from growrl.studies.tuning.space import Space
+
+_LOOK_SECONDS = 1.0
+
+
+class Search:
+    """Making one checks the whole study, and writes nothing."""
+
+    def __init__(self, spec: TuneSpec, *, local: bool = True) -> None:
+        self.spec, self.local = spec, local
+        self.design = Design(spec, [spec.branch_at], local=local)
+        self.space = Space(spec, self.design)
+        self.cells = [(game, seed) for seed in spec.seeds for game in spec.games]
+        self.frames = sum(len(self.design.job(self.space.default, *c).frames) for c in self.cells)
+        """What a whole trial has to play."""
+        self._dense: dict[str, float] = {}
+
+    async def run(self, runner: Runner, ledger: Ledger) -> None:
+        """Run trials until the study has its number, and none is running anywhere."""
+        ledger.require_same(self._terms())
+        ledger.reclaim(starting=True)
+        self._save(runner, ledger)
+        self._foresee(runner, ledger)
+        if len(self.spec.games) > 1 and ledger.counted() < self.spec.tune.trials:
+            await self._measure_dense(runner)
+        active: dict[asyncio.Task[None], optuna.Trial] = {}
+        beaten = time.monotonic()
+        try:
+            while active or ledger.any_running() or ledger.counted() < self.spec.tune.trials:
+                runner.check_stop()
+                room = runner.workers.capacity() - len(active)
+                for _ in range(min(room, self.spec.tune.trials - ledger.counted())):
+                    trial = ledger.ask()
+                    active[asyncio.create_task(self._attend(runner, ledger, trial))] = trial
+                self._foresee(runner, ledger)
+                waited = list(active) or [asyncio.create_task(asyncio.sleep(_LOOK_SECONDS))]
+                ended, _ = await asyncio.wait(
+                    waited, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                for task in ended & active.keys():
+                    del active[task]
+                    task.result()
+                    self._save(runner, ledger)
+                if time.monotonic() - beaten > HEARTBEAT_SECONDS:
+                    beaten = time.monotonic()
+                    for trial in active.values():
+                        ledger.beat(trial)
+                    ledger.reclaim(starting=False)
+        finally:
+            if active:
+                runner.stop()
+                await asyncio.gather(*active, return_exceptions=True)
+        runner.board.unplanned.pop("trials", None)
+        self._save(runner, ledger)
+
+    def describe(self, ledger: Ledger, winners: list[int]) -> Tuning:
+        several = len(self.spec.games) > 1
+        measure = "mean validation return" + (" relative to the dense run's" if several else "")
+        return Tuning(
+            objective=self.spec.tune.objective,
+            measure=f"the {measure} on {', '.join(self.spec.games)}",
+            seeds=list(self.spec.seeds),
+            trials=ledger.records(),
+            importances=ledger.importances(),
+            winners=winners,
+        )
+
+    def _terms(self) -> dict[str, object]:
+        default, dimensions = self.space.default, self.space.dimensions
+        return {
+            "objective": self.spec.tune.objective,
+            "games": sorted(self.spec.games),
+            "seeds": sorted(self.spec.seeds),
+            "settings": {g: self.design.job(default, g, 0).identity for g in self.spec.games},
+            "branch_at": self.spec.branch_at,
+            "lists of choices": {name: list(own.choices) for name, own in dimensions.items()},
+        }
+
+    def _foresee(self, runner: Runner, ledger: Ledger) -> None:
+        left = max(self.spec.tune.trials - ledger.counted(), 0)
+        runner.board.unplanned["trials"] = (left * len(self.cells), left * self.frames)
+
+    def _save(self, runner: Runner, ledger: Ledger) -> None:
+        tuning, title = self.describe(ledger, []), self.spec.title or "study"
+        manifest = Manifest(title=title, baseline="dense", arms=[], runs=[], tuning=tuning)
+        write_record(runner.folder.manifest, manifest)
+
+    async def _measure_dense(self, runner: Runner) -> None:
+        """Games differ in scale, so a trial's returns count relative to the dense run's."""
+        try:
+            results = await settle(runner.result(self.design.dense(*cell)) for cell in self.cells)
+        except RunFailedError as error:
+            raise StoppedError(f"A dense run failed, and trials need its return: {error}") from None
+        for game in self.spec.games:
+            returns = [r.validation_return for r in results if r.settings["env"] == game]
+            self._dense[game] = statistics.fmean(returns)
+
+    async def _attend(self, runner: Runner, ledger: Ledger, trial: optuna.Trial) -> None:
+        """See `trial` through to a final state, whatever happens to it."""
+        name, tell = f"trial {trial.number}", ledger.study.tell
+        with suppress(UpdateFinishedTrialError):  # another process took it for abandoned
+            try:
+                score, parameters = await self._score(runner, self._draw(ledger, trial), trial)
+            except optuna.TrialPruned as stop:
+                tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
+                runner.observer.notice(f"{name}: stopped early, {stop}")
+            except (RunFailedError, GrowrlError) as error:
+                trial.set_user_attr("error", str(error))
+                tell(trial, state=TrialState.FAIL, skip_if_finished=True)
+                runner.observer.notice(f"{name}: failed: {error}")
+            except BaseException:
+                ledger.requeue(trial.number, trial.params)
+                raise
+            else:
+                trial.set_user_attr("parameters", parameters)
+                tell(trial, [score, parameters][: len(ledger.study.directions)])
+                runner.observer.notice(f"{name}: score {score:.3f}, {parameters:,.0f} parameters")
+            finally:
+                runner.board.unplanned.pop(trial.number, None)
+
+    def _draw(self, ledger: Ledger, trial: optuna.Trial) -> Treatment:
+        options = self.spec.tune
+        # Seeded by the trial's number: a resumed search, or a second process, repeats no draw.
+        seed = int(
+            np.random.SeedSequence([options.sampler_seed, trial.number]).generate_state(1)[0]
+        )
+        at_random = min(10, max(4, options.trials // 4))
+        ledger.study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=at_random)
+        point = self.space.draw(trial)
+        trial.set_user_attr("settings", point)
+        return self.space.treatment(f"trial {trial.number}", point)
+
+    async def _score(
+        self, runner: Runner, treatment: Treatment, trial: optuna.Trial
+    ) -> tuple[float, float]:
+        """The mean score and size over the trial's runs, which go one after another."""
+        options, scores, sizes = self.spec.tune, [], []
+        early = options.stop_early and options.objective == "return"
+        jobs = [self.design.job(treatment, *cell, disposable=True) for cell in self.cells]
+
+        def look(score: float, step: int) -> bool:
+            trial.report(score, step)
+            return trial.should_prune()
+
+        for done, job in enumerate(jobs):
+            game, later = job.settings.env, jobs[done + 1 :]
+            runner.board.unplanned[trial.number] = (len(later), sum(len(j.frames) for j in later))
+            for step, frame in enumerate(stopping.rung_frames(job) if early and not done else []):
+                await runner.advance(job, frame)
+                recent = stopping.recent_return(job, runner.folder.run(job), frame)
+                if recent is not None and look(self._scaled(game, recent), step):
+                    runner.discard(job)
+                    raise optuna.TrialPruned(f"at frame {frame:,} of its first run")
+            result = await runner.result(job)
+            scores.append(self._scaled(game, result.validation_return))
+            sizes.append(result.summary.parameters)
+            if early and later and look(statistics.fmean(scores), len(stopping.RUNGS) + done):
+                raise optuna.TrialPruned(f"after {done + 1} of {len(jobs)} runs")
+        return statistics.fmean(scores), statistics.fmean(sizes)
+
+    def _scaled(self, game: str, score: float) -> float:
+        dense = self._dense.get(game)
+        if dense is None:
+            return score
+        return float(relative(score, dense)) if dense else 1 + score
