@@ -6,6 +6,7 @@ between them, so frozen, recurrent and custom layers all look alike to it. Its g
 unit sits in a reader's input are wrong after a channels-last flatten; `positions` measures that.
 """
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -54,8 +55,10 @@ def direct_readers(
 
     markers = {layer: _Marker(layer) for layer in (*layers, None)}
     graph = torch_pruning.DependencyGraph()
-    # The connections are complete before it guesses at indices, which can fail on a split.
-    with autograd(True), suppress(IndexError):
+    # The connections are complete before it guesses at indices, which fails on some splits and
+    # complains of long chains of operations.
+    with autograd(True), suppress(IndexError, RecursionError), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Maximum recursive depth")
         graph.build_dependency(
             nn.ModuleList(markers.values()),
             example_inputs=None,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -93,9 +94,11 @@ def _top(scores: Tensor, count: int) -> Tensor:
         raise GrowrlError("The network has weights or gradients that are not finite.")
     if count == 0:
         return torch.zeros_like(scores, dtype=torch.bool)
-    bar = flat.kthvalue(len(flat) - count + 1).values
-    above, level = flat > bar, flat == bar
-    return (above | (level & (level.cumsum(0) <= count - above.sum()))).view(scores.shape)
+    # Numpy selects several times faster than torch, which carries indices along.
+    bar = float(np.partition(flat.cpu().numpy(), -count)[-count])
+    chosen = flat > bar
+    chosen[(flat == bar).nonzero()[: count - int(chosen.count_nonzero()), 0]] = True
+    return chosen.view(scores.shape)
 
 
 def _strongest(stage: nn.Module, count: int) -> Tensor:

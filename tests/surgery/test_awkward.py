@@ -98,6 +98,16 @@ def test_guards_and_kept_activations_survive():
     assert surgery.copy_of(net).fc.out_features == 4
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_long_chain_of_operations_gives_no_warning():
+    def unrolled(net, h):
+        for _ in range(12):
+            h = (h + h.tanh()).view(len(h), -1)
+        return h
+
+    assert surgery.prune(surgery.wrap(Net(unrolled), X)).layers == ("fc",)
+
+
 def test_a_channels_last_layer_norm():
     class ChannelsLastNorm(nn.Module):
         def __init__(self):
