@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from growrl.kernels.compiler import inlined, kernel
+from growrl.kernels.compiler import inlined
 from growrl.kernels.layout import BIAS, GATE, LINKS, RELU, SIGMOID, TANH, Layer, Network
+from growrl.kernels.narrow import descend_narrow
 from growrl.kernels.optimizers import NEGLIGIBLE, begin_step, step
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import (
@@ -29,6 +30,8 @@ from growrl.kernels.vectors import (
     transposed,
     where,
 )
+
+_network = Network.at
 
 
 @tiled
@@ -151,24 +154,33 @@ def _step_neurons(layer: Layer) -> None:
         step(layer.tensors[BIAS * segments + segment], 0, 1, own, -1)
 
 
-@kernel
-def descend(net: Network) -> None:
+@inlined
+def _step_weights(layer: Layer, matrix: Floats) -> None:
+    """Update the weights, and pass the errors down if a layer below needs them."""
+    if layer.propagates:
+        clear(layer.source.errors, layer.source.count[0] * layer.source.stride)
+    for position in range(layer.positions):
+        for first in range(0, layer.inputs, CHUNK):
+            nonzero = _list_groups(layer, position, first)
+            _differentiate(layer.width, (layer, matrix, position, first))
+            row, count = position * layer.inputs + first, min(CHUNK, layer.inputs - first)
+            for segment in range(layer.dendrites + 1):
+                gradients = shift(layer.gradients, segment * layer.lanes)
+                step(layer.tensors[segment], row, count, gradients, nonzero)
+
+
+def descend(address: int) -> None:
     """Take one optimizer step, given the errors of the last layer after a forward pass."""
+    net = _network(address)
     begin_step(net)
     for index in range(net.depth - 1, -1, -1):
         layer = net.layers[index]
         matrix = shift(net.online, layer.offset)
         _through_dendrites(layer, matrix)
         _step_neurons(layer)
-        if layer.propagates:
-            clear(layer.source.errors, layer.source.count[0] * layer.source.stride)
-        for position in range(layer.positions):
-            for first in range(0, layer.inputs, CHUNK):
-                nonzero = _list_groups(layer, position, first)
-                _differentiate(layer.width, layer, matrix, position, first)
-                row, count = position * layer.inputs + first, min(CHUNK, layer.inputs - first)
-                for segment in range(layer.dendrites + 1):
-                    gradients = shift(layer.gradients, segment * layer.lanes)
-                    step(layer.tensors[segment], row, count, gradients, nonzero)
+        if layer.narrow:
+            descend_narrow(layer)
+        else:
+            _step_weights(layer, matrix)
         if not layer.propagates:
             break

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from numba import njit, types
+from numba import cfunc, njit, types
 from numba.extending import intrinsic, models, register_model
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,14 +35,29 @@ def inlined(function: Function) -> Function:
 
 
 def entry(function: Function) -> Function:
-    """Compile a function that Python calls, and keep it on disk if any cache folder is writable."""
+    """Compile a function that Python calls, when it first does."""
+    decorator = functools.partial(njit, error_model="numpy", no_cfunc_wrapper=True)
+    return cast(Function, _cached(decorator, function))
+
+
+@functools.cache
+def routine(function: Callable[..., None]) -> Any:
+    """Compile a function of integers now, for kernels to call through the result's `address`.
+
+    Numba optimizes a kernel again inside each of its callers. A routine is compiled only once.
+    """
+    signature = types.void(*[types.int64] * function.__code__.co_argcount)
+    return _cached(functools.partial(cfunc, signature, error_model="numpy"), function)
+
+
+def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Keep the compiled code on disk, if any of numba's cache folders is writable."""
     # Numba names its cache files after the function, and notices edits to that one file only.
     function.__qualname__ += f"_{_SOURCES}"
-    options: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return cast(Function, njit(cache=True, **options)(function))
+        return decorator(cache=True)(function)
     except RuntimeError:
-        return cast(Function, njit(**options)(function))
+        return decorator()(function)
 
 
 def represent(kind: type, llvm_type: Callable[[Any], Any]) -> None:

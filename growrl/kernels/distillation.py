@@ -2,11 +2,10 @@
 
 import math
 
-from growrl.kernels.backward import descend
 from growrl.kernels.compiler import entry, inlined
-from growrl.kernels.forward import forward
 from growrl.kernels.inputs import gather_inputs
 from growrl.kernels.layout import Course, Network
+from growrl.kernels.passes import ONLINE, descend, forward
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import LANES, clear, exp, load, shift, store
 
@@ -47,7 +46,7 @@ def study(address: int, course_address: int, first: int, last: int) -> None:
     for step in range(first, last):
         rows = shift(course.rows, step * size)
         gather_inputs(net, course.frames, rows, size)
-        forward(net, net.online, size)
+        forward(net, ONLINE, size)
         loss = 0.0
         for sample in range(size):
             outputs = shift(head.output.values, sample * head.width)

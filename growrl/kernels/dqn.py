@@ -4,12 +4,11 @@ from typing import Any
 
 import numba
 
-from growrl.kernels.backward import descend
 from growrl.kernels.compiler import entry, inlined
-from growrl.kernels.forward import forward
 from growrl.kernels.inputs import gather_inputs
 from growrl.kernels.layout import Batches, Network, Tensor
 from growrl.kernels.optimizers import NEGLIGIBLE, settle
+from growrl.kernels.passes import ONLINE, TARGET, descend, forward
 from growrl.kernels.sampling import draw, follow
 from growrl.kernels.vectors import LANES, clear, flushed, fma, load, load_word, store
 
@@ -27,7 +26,7 @@ def act(address: int) -> int:
         staged, inputs = net.staged, net.inputs
         for octet in range(net.frame_bytes):
             inputs[octet] = ((load_word(staged, 8 * octet) & _LOW_BITS) * _GATHER_BITS) >> 56
-    forward(net, net.online, 1)
+    forward(net, ONLINE, 1)
     action: int = net.chosen[0]
     return action
 
@@ -50,17 +49,17 @@ def update(address: int, batches_address: int, filled: int, seed: int, counter: 
     _sample(batches, filled, seed, counter)
 
     gather_inputs(net, batches.frames, batches.ends, size)
-    forward(net, net.online if batches.double_q else net.target, size)
+    forward(net, ONLINE if batches.double_q else TARGET, size)
     for sample in range(size):
         batches.ends[sample] = net.chosen[sample]
     if batches.double_q:
-        forward(net, net.target, 0)
+        forward(net, TARGET, 0)
     for sample in range(size):
         best = head.values[sample * head.stride + batches.ends[sample]]
         goals[sample] += batches.discounts[sample] * best
 
     gather_inputs(net, batches.frames, batches.starts, size)
-    forward(net, net.online, size)
+    forward(net, ONLINE, size)
     clear(head.errors, size * head.stride)
     loss = 0.0
     for sample in range(size):

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from growrl.kernels.compiler import inlined, kernel
+from growrl.kernels.compiler import inlined
 from growrl.kernels.inputs import read_inputs
 from growrl.kernels.layout import QUAD, RELU, SIGMOID, TANH, Layer, Network
+from growrl.kernels.narrow import multiply_narrow
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import (
     LANES,
@@ -23,7 +24,10 @@ from growrl.kernels.vectors import (
     store_bits,
     tile,
     tiled,
+    where,
 )
+
+_network = Network.at
 
 
 @tiled
@@ -99,25 +103,34 @@ def _add_dendrites(layer: Layer, matrix: Floats) -> None:
 
 @inlined
 def _mark_active(layer: Layer) -> None:
-    """Apply the ReLU, if there is one, by setting the bits of the outputs that pass."""
+    """Apply the ReLU, if there is one, and set the bits of the outputs that pass."""
     output, always = layer.output, layer.rectified - 1
     values, width, bits, words = output.values, output.stride, output.bits, output.words
     for column in range(0, layer.lanes, LANES):
         real = load_bits(layer.real, column)
         for row in range(output.count[0]):
-            active = (positive(load(values, row * width + column)) | always) & real
+            value = load(values, row * width + column)
+            active = (positive(value) | always) & real
+            store(values, row * width + column, where(active, value, 0.0))
             store_bits(bits, row * words * WORD + column, active)
 
 
-@kernel
-def forward(net: Network, parameters: Floats, samples: int) -> None:
-    """Compute every layer, and `net.chosen`. With 0 `samples`, on the same batch as before."""
+def forward(address: int, target: int, samples: int) -> None:
+    """Compute every layer of the online or `target` network, and the greedy actions, `chosen`.
+
+    The batch is the first `samples` of `inputs`, or with 0, the same batch as before.
+    """
+    net = _network(address)
+    parameters = net.target if target else net.online
     if samples:
         read_inputs(net, samples)
     for index in range(net.depth):
         layer = net.layers[index]
         matrix = shift(parameters, layer.offset)
-        _multiply(layer.width, layer, matrix)
+        if layer.narrow:
+            multiply_narrow(layer, matrix)
+        else:
+            _multiply(layer.width, (layer, matrix))
         _add_dendrites(layer, matrix)
         _mark_active(layer)
     head = net.layers[net.depth - 1].output

@@ -23,7 +23,7 @@ QUAD = 4  # positions whose products are added to the samples' sums together
 
 
 class Rows(Struct):
-    """Activations. Only the values whose bit is set count; the others are read as zero."""
+    """Activations. A value whose bit is not set is zero, and needs no gradient."""
 
     count: Ints  # one number, shared by all layers that have the same rows
     values: Floats  # (rows, stride)
@@ -74,6 +74,8 @@ class Layer(Struct):
     activations: Ints  # (dendrites,)
     real: Ints  # a bit for each output that is no padding
     rectified: int
+    narrow: int  # the number of outputs if `growrl.kernels.narrow` computes them, else 0
+    transposed: Floats  # scratch for that: (narrow, source.stride)
     grouped: int
     capacity: int
     groups: Ints  # (positions,): how many
@@ -108,6 +110,8 @@ class Patches(Struct):
 
 
 class Network(Struct):
+    forward: int  # the addresses of the two passes' code
+    descend: int
     layers: Annotated[Any, Layer]
     depth: int
     actions: int

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import lower_builtin, type_callable
 
-from growrl.kernels.compiler import Primitive, kernel, primitive, represent
+from growrl.kernels.compiler import Primitive, inlined, kernel, primitive, represent
 
 _FEATURES = vars(config).get("CPU_FEATURES")
 if _FEATURES is None:
@@ -102,13 +102,13 @@ load, splat = tile(LANES)
 
 
 def tiled(build: Callable[[int], Callable[..., None]]) -> Callable[..., None]:
-    """A kernel `(width, *arguments)` that covers `width` floats with the widest tiles that fit.
+    """A kernel `(width, arguments)` that covers `width` floats with the widest tiles that fit.
 
     `build(size)` makes the function `(column, *arguments)` that handles one tile.
     """
     eight, four, two, one = (kernel(build(count * LANES)) for count in (8, 4, 2, 1))
 
-    def cover(width: int, *arguments: Any) -> None:
+    def cover(width: int, arguments: tuple[Any, ...]) -> None:
         for column in range(0, width - 8 * LANES + 1, 8 * LANES):
             eight(column, *arguments)
         if width & 4 * LANES:
@@ -118,7 +118,7 @@ def tiled(build: Callable[[int], Callable[..., None]]) -> Callable[..., None]:
         if width & LANES:
             one(width - LANES, *arguments)
 
-    return kernel(cover)
+    return inlined(cover)
 
 
 @primitive(types.void)
@@ -148,6 +148,14 @@ def fma(builder: Any, factor: Any, vector: Any, addend: Any) -> Any:
     return _math(builder, "fmuladd", factor, vector, addend)
 
 
+def _add_up(builder: Any, vector: Any) -> Any:
+    name = f"vector.reduce.fadd.v{LANES}f32"
+    return _call(builder, name, _FLOAT, _FLOAT(-0.0), vector, flags=("reassoc",))
+
+
+add_up = primitive(types.float32)(_add_up)
+
+
 @primitive(types.float32)
 def dot(builder: Any, left: Any, right: Any) -> Any:
     sums: list[Any] = []
@@ -159,9 +167,7 @@ def dot(builder: Any, left: Any, right: Any) -> Any:
         sums.append(
             _math(builder, "fmuladd", *pair, sums.pop(0)) if chained else builder.fmul(*pair)
         )
-    total = builder.fadd(*sums) if len(sums) == 2 else sums[0]
-    name = f"vector.reduce.fadd.v{LANES}f32"
-    return _call(builder, name, _FLOAT, _FLOAT(-0.0), total, flags=("reassoc",))
+    return _add_up(builder, builder.fadd(*sums) if len(sums) == 2 else sums[0])
 
 
 def _bounded(builder: Any, comparison: str, vector: Any, bound: Any) -> Any:

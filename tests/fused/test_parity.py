@@ -42,6 +42,7 @@ CASES = {
     "most planes, all patches distinct": Case(shape=(6, 5, 10), density=0.5),
     "one position": Case(shape=(3, 3, 1), density=0.5),
     "bottleneck": Case("conv:17-3x17"),
+    "wide bottleneck": Case("conv:3-9x3", (5, 5, 4), actions=9),
     "conv dendrites": Case(dendrites={"conv": ALL_FOUR}),
     "hidden dendrites": Case(dendrites={"hidden": ALL_FOUR[::-1]}, optimizer=CENTRED),
     "dendrites everywhere": Case(

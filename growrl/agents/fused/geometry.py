@@ -13,6 +13,8 @@ from growrl.kernels.structs import aligned
 from growrl.kernels.vectors import BLOCK, CHUNK, LANES, WORD
 from growrl.surgery.layers import dendrites_of
 
+_NARROW = 8  # outputs
+
 
 def padded(count: int, unit: int = LANES) -> int:
     return -(-count // unit) * unit
@@ -72,6 +74,9 @@ def lay_out(
         if grouped:
             _group(layer, positions)
             net.patches = _patches(net, layer, shape)
+        elif layers and not layer.dendrites and (outputs := len(module.weight)) <= _NARROW:
+            layer.narrow, layer.pooled = outputs, aligned((outputs, LANES))
+            layer.transposed = aligned((outputs, source.stride))
         net.size += matrix_rows(layer) * layer.width
         layers.append(layer)
         source = layer.output

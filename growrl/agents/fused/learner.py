@@ -29,6 +29,10 @@ class FusedLearner:
     ) -> None:
         self.net, self.target, self.optimizer = net, target, optimizer
         self.replay, self.rule = replay, rule
+        if replay.stack > 1:
+            raise GrowrlError(
+                "The fused backend cannot read stacked frames. Use the torch backend."
+            )
         size = rule.batch_size
         self._batches = Batches(
             frames=replay.frames.view(np.uint8),

@@ -12,7 +12,10 @@ from torch import nn
 from growrl.agents.fused.coverage import layers_of, misfit, obstacle
 from growrl.agents.fused.geometry import input_order, lay_out, matrix_rows, packed_bits
 from growrl.errors import GrowrlError
+from growrl.kernels.backward import descend
+from growrl.kernels.compiler import routine
 from growrl.kernels.dqn import settle_moments
+from growrl.kernels.forward import forward
 from growrl.kernels.layout import (
     ADAM,
     BIAS,
@@ -124,6 +127,7 @@ class PackedNetwork:
         self.online, self.target, self._means, self._squares = aligned((4, record.size))
         if target is None:
             self.target = self.online
+        record.forward, record.descend = routine(forward).address, routine(descend).address
         record.online, record.target = self.online, self.target
         self._blocks = list(_blocks(net, layers, shape))
         self._target_blocks = [] if target is None else list(_blocks(target, layers, shape))
