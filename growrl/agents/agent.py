@@ -1,6 +1,8 @@
 """What a run asks of an agent, whichever algorithm it learns by."""
 
+import math
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -10,6 +12,25 @@ from growrl.agents.episodes import Episode
 
 class DivergedError(ArithmeticError):
     """The loss or a weight is no longer a finite number."""
+
+
+@dataclass
+class LossMeter:
+    """The mean of the losses since it was last taken. Refuses one that is not finite."""
+
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, loss: float, frame: int) -> None:
+        if not math.isfinite(loss):
+            raise DivergedError(f"The loss became {loss} at frame {frame:,}")
+        self.total += loss
+        self.count += 1
+
+    def take(self, tag: str) -> dict[str, float]:
+        figures = {tag: self.total / self.count} if self.count else {}
+        self.total, self.count = 0.0, 0
+        return figures
 
 
 class Agent(Protocol):

@@ -1,18 +1,18 @@
 """The DQN loop: act, store, learn, and keep the target network up to date."""
 
-import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
-from growrl.agents.agent import DivergedError
+from growrl.agents.agent import LossMeter
 from growrl.agents.episodes import Episode, EpisodeStream
 from growrl.agents.learner import Learner
 from growrl.agents.replay import Replay
+from growrl.agents.rewards import RewardScale
 
 _RATE_EVERY = 100  # frames between changes of a decaying learning rate
 
@@ -29,6 +29,15 @@ class Pace:
     rate_factor: Callable[[int], float]  # multiplies the rate that the tracker and scheduler set
 
 
+@dataclass
+class Variations:
+    """Departures from plain DQN."""
+
+    behave: Callable[[NDArray[Any]], int] | None = None  # in place of the greedy action
+    reward_scale: RewardScale | None = None  # applied to rewards as they are stored
+    after_episode: Callable[[], Iterator[float]] | None = None  # all the learning; yields losses
+
+
 class DqnAgent:
     """See `growrl.agents.agent.Agent`. `base_rate` reads the optimizer's learning rate."""
 
@@ -41,28 +50,37 @@ class DqnAgent:
         pace: Pace,
         base_rate: Callable[[], float],
         seed: int,
+        variations: Variations | None = None,
     ) -> None:
         self.stream, self.replay, self.learner, self.pace = stream, replay, learner, pace
         self.frame = self.episodes = self.updates = 0
         self._actions, self._read_rate = actions, base_rate
         self._random = random.Random(seed)
-        self._loss_sum, self._losses = 0.0, 0
+        self._variations = variations or Variations()
+        self._behave = self._variations.behave or learner.act
+        self._losses = LossMeter()
         self._base_rate = base_rate()
         self._apply_rate()
         replay.begin(stream.observation)
 
     def advance(self, frame: int, episode: int | None = None) -> list[Episode]:
         stream, replay, pace = self.stream, self.replay, self.pace
+        scale, after_episode = self._variations.reward_scale, self._variations.after_episode
         ended = []
         while self.frame < frame and self.episodes != episode:
             action = self._explore(stream.observation)
             observation, reward, terminal, truncated = stream.step(action)
-            replay.add(action, reward, observation, terminal)
+            replay.add(action, scale(reward) if scale else reward, observation, terminal)
             self.frame += 1
             if self.frame % _RATE_EVERY == 0:
                 self._apply_rate()
-            if self.frame > pace.learning_starts and self.frame % pace.update_every == 0:
-                self._learn()
+            if self.frame > pace.learning_starts:
+                if after_episode is None:
+                    if self.frame % pace.update_every == 0:
+                        self._learned(self.learner.update())
+                elif terminal or truncated:
+                    for loss in after_episode():
+                        self._learned(loss)
             if terminal or truncated:
                 ended.append(stream.next_episode(self.frame))
                 replay.begin(stream.observation)
@@ -84,15 +102,14 @@ class DqnAgent:
     def take_statistics(self) -> dict[str, float]:
         figures = {"charts/epsilon": self.pace.epsilon(self.frame)}
         figures["charts/learning_rate"] = self._rate()
-        if self._losses:
-            figures["losses/td_loss"] = self._loss_sum / self._losses
-        self._loss_sum, self._losses = 0.0, 0
-        return figures
+        return figures | self._losses.take("losses/td_loss")
 
     def state_dict(self) -> dict[str, Any]:
+        scale = self._variations.reward_scale
         return {
             "counts": (self.frame, self.episodes, self.updates),
-            "loss": (self._loss_sum, self._losses),
+            "loss": astuple(self._losses),
+            "rewards": scale and astuple(scale),
             "random": self._random.getstate(),
             "stream": self.stream.state_dict(),
             "replay": self.replay.state_dict(),
@@ -100,7 +117,9 @@ class DqnAgent:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.frame, self.episodes, self.updates = state["counts"]
-        self._loss_sum, self._losses = state["loss"]
+        self._losses = LossMeter(*state["loss"])
+        if state["rewards"]:
+            self._variations.reward_scale = RewardScale(*state["rewards"])
         self._random.setstate(state["random"])
         self.stream.load_state_dict(state["stream"])
         self.replay.load_state_dict(state["replay"])
@@ -112,14 +131,10 @@ class DqnAgent:
         draw, pace = self._random.random, self.pace
         if self.frame < pace.learning_starts or draw() < pace.epsilon(self.frame):
             return int(draw() * self._actions)
-        return self.learner.act(observation)
+        return self._behave(observation)
 
-    def _learn(self) -> None:
-        loss = self.learner.update()
-        if not math.isfinite(loss):
-            raise DivergedError(f"The loss became {loss} at frame {self.frame:,}")
-        self._loss_sum += loss
-        self._losses += 1
+    def _learned(self, loss: float) -> None:
+        self._losses.add(loss, self.frame)
         self.updates += 1
         if self.updates % self.pace.target_every == 0:
             self.learner.update_target(self.pace.target_tau)

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from growrl.agents.atari import is_atari, preprocessed, register_atari
 from growrl.agents.names import GAMES, environment_id, is_minatar
 from growrl.errors import GrowrlError, unknown
 
@@ -17,28 +18,25 @@ _MOST_ACTIONS = np.iinfo(np.int16).max
 
 
 def make_environment(
-    name: str, episode_limit: int | None = None, render_mode: str | None = None
+    name: str, episode_limit: int | None = None, render_mode: str | None = None, frame_skip: int = 1
 ) -> Environment:
     """The environment `name`, with episodes truncated after `episode_limit` frames.
 
     Its actions count from 0, its observations are arrays, and `reset(seed=...)` alone fixes what a
-    sequence of actions does. `episode_limit` replaces the environment's own limit.
+    sequence of actions does. `episode_limit` replaces the environment's own limit. `frame_skip` is
+    for Atari games.
     """
     env_id = environment_id(name)
     if is_minatar(env_id):
         _register_minatar()
-    try:
-        env = gym.make(
-            # By id, Gymnasium would call a MinAtar v0 outdated. Its v1 is another action set.
-            gym.spec(env_id) if is_minatar(env_id) else env_id,
-            max_episode_steps=episode_limit,
-            disable_env_checker=True,
-            **({"render_mode": render_mode} if render_mode else {}),
-        )
-    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
-        raise unknown("game or environment", name, [*GAMES, *gym.registry]) from None
-    except (gym.error.Error, ImportError) as error:
-        raise GrowrlError(f"Cannot make the environment {name!r}: {error}") from None
+    elif env_id not in gym.registry:
+        register_atari(env_id)
+    if is_atari(env_id):
+        env = preprocessed(_make(env_id, render_mode, obs_type="grayscale"), frame_skip)
+        return gym.wrappers.TimeLimit(env, episode_limit) if episode_limit else env
+    if frame_skip != 1:
+        raise GrowrlError(f"frame_skip: it is for Atari games, and {name} is none. Leave it at 1.")
+    env = _make(env_id, render_mode, max_episode_steps=episode_limit)
     if is_minatar(env_id):
         return _MinAtar(env.unwrapped, episode_limit or EPISODE_LIMIT)
     if env.spec is None or env.spec.max_episode_steps is None:
@@ -51,6 +49,25 @@ def dimensions(env: Environment) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     observations, actions = env.observation_space, env.action_space
     assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete)
     return observations.shape, np.dtype(observations.dtype), int(actions.n)
+
+
+def reward_threshold(env: Environment) -> float | None:
+    """The return at which the environment counts as solved, if it states one."""
+    spec = env.unwrapped.spec
+    return spec.reward_threshold if spec else None
+
+
+def _make(env_id: str, render_mode: str | None, **options: Any) -> gym.Env[Any, Any]:
+    if render_mode:
+        options["render_mode"] = render_mode
+    try:
+        # By id, Gymnasium would call any v0 outdated. MinAtar's v1 is another action set.
+        spec = gym.spec(env_id) if env_id in gym.registry else env_id
+        return gym.make(spec, disable_env_checker=True, **options)
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
+        raise unknown("game or environment", env_id, [*GAMES, *gym.registry]) from None
+    except (gym.error.Error, ImportError) as error:
+        raise GrowrlError(f"Cannot make the environment {env_id!r}: {error}") from None
 
 
 def _register_minatar() -> None:

@@ -31,6 +31,11 @@ def is_minatar(env_id: str) -> bool:
     return env_id.startswith("MinAtar/")
 
 
+def looks_like_atari(env_id: str) -> bool:
+    """Whether `env_id` has the form of ale-py's ids, which can be told without importing it."""
+    return bool(re.match(r"ALE/|\w+NoFrameskip-v\d", env_id))
+
+
 def short_name(env_id: str) -> str:
     """A name for tables and folders, which `environment_id` turns back into `env_id`."""
     games = {f"MinAtar/{title}-v0": game for game, title in GAMES.items()}
@@ -41,34 +46,41 @@ def short_name(env_id: str) -> str:
 class NetworkName:
     """A parsed network name. `str` gives its clean spelling."""
 
-    kind: Literal["conv", "mlp", "factory"]
+    kind: Literal["conv", "mlp", "atari", "factory"]
     units: tuple[int, ...] = ()
     channels: int = 0
     bottleneck: int | None = None
+    convolutions: tuple[int, ...] = ()
     factory: str = ""
 
     def __str__(self) -> str:
         if self.kind == "factory":
             return self.factory
         widths = "x".join(map(str, self.units))
+        if self.kind == "atari":
+            return f"atari:{'-'.join(map(str, self.convolutions))}x{widths}"
         if self.kind == "mlp":
             return f"mlp:{widths}"
         return f"conv:{self.channels}{f'-{self.bottleneck}' if self.bottleneck else ''}x{widths}"
 
 
 def parse_network(name: str) -> NetworkName:
-    """Read `conv:16x128`, `conv:10-2x16`, `mlp:100`, `mlp:64x64` or `package.module:factory`."""
+    """Read `conv:16x128`, `conv:10-2x16`, `mlp:64x64`, `atari:32-64-64x384` or `module:factory`."""
     text = "".join(name.lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
     width = r"0*[1-9]\d{0,8}"
     if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})", text):
         return NetworkName("conv", (int(match[3]),), int(match[1]), int(match[2] or 0) or None)
     if re.fullmatch(rf"mlp:{width}(x{width})*", text):
         return NetworkName("mlp", tuple(map(int, text[4:].split("x"))))
+    if match := re.fullmatch(rf"atari:({width})-({width})-({width})x({width})", text):
+        *channels, units = map(int, match.groups())
+        return NetworkName("atari", (units,), convolutions=tuple(channels))
+    kinds = ("conv", "mlp", "atari")
     kind = text.partition(":")[0]
-    if kind not in ("conv", "mlp") and re.fullmatch(r"[\w.]+:[^\W\d]\w*", name.strip()):
+    if kind not in kinds and re.fullmatch(r"[\w.]+:[^\W\d]\w*", name.strip()):
         return NetworkName("factory", factory=name.strip())
-    hint = "" if kind in ("conv", "mlp") else f" {suggest(kind, ['conv', 'mlp'])}"
+    hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(
-        f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100 or "
-        "package.module:factory, with widths of at least 1."
+        f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100, "
+        "atari:32-64-64x384 or package.module:factory, with widths of at least 1."
     )

@@ -50,8 +50,50 @@ class MlpQNetwork(nn.Module):
         self.head = nn.Linear(units[-1], actions)
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
-        features = observations.flatten(1).to(self.head.weight.dtype)
+        features = observations.flatten(1).to(next(self.parameters()).dtype)
         for layer in self.hidden:
             features = torch.relu(layer(features))
         values: torch.Tensor = self.head(features)
         return values
+
+
+class AtariQNetwork(nn.Module):
+    """Three convolutions and a hidden layer, each with LayerNorm and ReLU, then a `stream`.
+
+    Maps (batch, frames, height, width) bytes to (batch, actions).
+    """
+
+    def __init__(
+        self,
+        observation_shape: tuple[int, ...],
+        actions: int,
+        channels: tuple[int, ...],
+        units: int,
+    ) -> None:
+        super().__init__()
+        planes, height, width = observation_shape
+        self.convs = nn.Sequential()
+        for count, (side, stride) in zip(channels, ((8, 4), (4, 2), (3, 1)), strict=True):
+            height, width = (height - side) // stride + 1, (width - side) // stride + 1
+            self.convs += nn.Sequential(
+                nn.Conv2d(planes, count, side, stride),
+                nn.LayerNorm([count, height, width]),
+                nn.ReLU(),
+            )
+            planes = count
+        self.hidden = nn.Sequential(
+            nn.Linear(planes * height * width, units), nn.LayerNorm(units), nn.ReLU()
+        )
+        self.head = stream(units, actions)
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        frames = observations.to(next(self.parameters()).dtype) / 255
+        values: torch.Tensor = self.head(self.hidden(self.convs(frames).flatten(1)))
+        return values
+
+
+def stream(units: int, outputs: int) -> nn.Module:
+    """A layer of `units` with LayerNorm and ReLU, and a plain one for the outputs."""
+    return nn.Sequential(
+        nn.Linear(units, units), nn.LayerNorm(units), nn.ReLU(), nn.Linear(units, outputs)
+    )

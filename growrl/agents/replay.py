@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from growrl.errors import GrowrlError
 from growrl.kernels.sampling import OPEN, STEP, TERMINAL, draw, follow
 
-_BYTES_BESIDE_A_FRAME = 7
+_BYTES_BESIDE_A_FRAME = 8
 
 
 class Batch(NamedTuple):
@@ -23,11 +23,14 @@ class Batch(NamedTuple):
     next_inputs: torch.Tensor  # (batch, *observation)
 
 
-def replay_bytes(capacity: int, shape: tuple[int, ...], dtype: DTypeLike) -> int:
+def replay_bytes(
+    capacity: int, shape: tuple[int, ...], dtype: DTypeLike, stacked: bool = False
+) -> int:
     """The memory that a `Replay` with these arguments takes."""
-    cells, dtype = math.prod(shape), np.dtype(dtype)
+    stack, dtype = shape[0] if stacked else 1, np.dtype(dtype)
+    cells = math.prod(shape) // stack
     frame = math.ceil(cells / 8) if dtype == np.bool_ else cells * dtype.itemsize
-    return (capacity + 1) * (frame + _BYTES_BESIDE_A_FRAME)
+    return (capacity + stack) * (frame + _BYTES_BESIDE_A_FRAME)
 
 
 class Replay:
@@ -35,12 +38,23 @@ class Replay:
 
     Call `begin` with an episode's first observation and `add` after each step. The last observation
     of a truncated episode takes a slot of its own, so that the learner can bootstrap from it.
+
+    If `stacked`, an observation is the latest frames, newest last, with an episode's first frame
+    repeated as padding. A slot then holds the newest frame alone.
     """
 
-    def __init__(self, capacity: int, shape: tuple[int, ...], dtype: DTypeLike, seed: int) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        seed: int,
+        stacked: bool = False,
+    ) -> None:
         self.shape, self.dtype, self.seed = shape, np.dtype(dtype), seed
         self.packed = self.dtype == np.bool_
-        slots, cells = capacity + 1, math.prod(shape)
+        self.stack = shape[0] if stacked else 1
+        slots, cells = capacity + self.stack, math.prod(shape) // self.stack
         self.frames: NDArray[Any] = (
             np.zeros((slots, math.ceil(cells / 8)), np.uint8)
             if self.packed
@@ -49,6 +63,7 @@ class Replay:
         self.actions = np.zeros(slots, np.int16)
         self.rewards = np.zeros(slots, np.float32)
         self.flags = np.full(slots, OPEN, np.uint8)
+        self.depths = np.zeros(slots, np.uint8)  # the slots before it that are in its stack
         self.newest = 0  # the slot of the latest observation
         self.filled = 1  # slots in use
         self.draws = 0  # batches sampled so far: the counter of `kernels.sampling.draw`
@@ -57,6 +72,7 @@ class Replay:
         """Store the first observation of an episode."""
         if self.flags[self.newest - 1] == STEP:
             self._advance()
+        self.depths[self.newest] = 0
         self._write(observation)
 
     def add(self, action: int, reward: float, observation: NDArray[Any], terminal: bool) -> None:
@@ -66,6 +82,8 @@ class Replay:
         self.rewards[slot] = reward
         self.flags[slot] = TERMINAL if terminal else STEP
         self._advance()
+        if self.stack > 1:
+            self.depths[self.newest] = min(self.depths[slot] + 1, self.stack - 1)
         self._write(observation)
 
     def sample(
@@ -74,10 +92,23 @@ class Replay:
         """`size` transitions, drawn uniformly with replacement."""
         if self.flags[self.newest - 1] == OPEN and not self.flags.any():
             raise GrowrlError("The replay holds no transition yet. Add one before sampling.")
-        starts, ends = np.empty((2, size), np.int64)
-        returns, discounts = np.empty((2, size), np.float32)
+        starts = np.empty(size, np.int64)
         draw(self.flags, self.filled, self.seed, self.draws, starts)
         self.draws += 1
+        return self.gather(starts, n_step, gamma, device)
+
+    def shuffled(self) -> NDArray[np.int64]:
+        """The slot of every transition, in a new order each time."""
+        self.draws += 1
+        dice = np.random.default_rng([self.seed, self.draws])
+        return dice.permutation(np.flatnonzero(self.flags != OPEN))
+
+    def gather(
+        self, starts: NDArray[np.int64], n_step: int, gamma: float, device: torch.device | None
+    ) -> Batch:
+        """The transitions of up to `n_step` steps that begin in the slots `starts`."""
+        ends = np.empty_like(starts)
+        returns, discounts = np.empty((2, len(starts)), np.float32)
         follow(self.flags, self.rewards, n_step, gamma, starts, ends, returns, discounts)
         actions = self.actions[starts].astype(np.int64)
         arrays = self.observations(starts), actions, returns, discounts, self.observations(ends)
@@ -85,9 +116,10 @@ class Replay:
 
     def observations(self, slots: NDArray[np.int64]) -> NDArray[Any]:
         """The observations in `slots`, as (len(slots), *shape)."""
-        rows = self.frames[slots]
+        back = np.minimum(np.arange(self.stack)[::-1], self.depths[slots, None])
+        rows = self.frames[(slots[:, None] - back).ravel()]  # a negative slot wraps around
         if self.packed:
-            cells = math.prod(self.shape)
+            cells = math.prod(self.shape) // self.stack
             rows = np.unpackbits(rows, axis=1, count=cells, bitorder="little").view(np.bool_)
         return rows.reshape(len(slots), *self.shape)
 
@@ -103,7 +135,10 @@ class Replay:
         self.flags[self.filled :] = OPEN
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        return {name: getattr(self, name) for name in ("frames", "actions", "rewards", "flags")}
+        return {
+            name: getattr(self, name)
+            for name in ("frames", "actions", "rewards", "flags", "depths")
+        }
 
     def _advance(self) -> None:
         slot = self.newest + 1
@@ -112,9 +147,16 @@ class Replay:
         elif slot == self.filled:
             self.filled += 1
         self.newest = slot
+        self._open(slot)
+        if self.stack > 1:  # the oldest transition has just lost a frame of its stack
+            self._open((slot + self.stack - 1) % len(self.flags))
+
+    def _open(self, slot: int) -> None:
         self.flags[slot] = OPEN
 
     def _write(self, observation: NDArray[Any]) -> None:
+        if self.stack > 1:
+            observation = observation[-1]
         self.frames[self.newest] = (
             np.packbits(observation, axis=None, bitorder="little")
             if self.packed

@@ -1,5 +1,6 @@
 """The learner in plain PyTorch: the definition of right, for any network and device."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,13 +11,23 @@ from torch.nn import functional
 from growrl.agents.learner import UpdateRule
 from growrl.agents.replay import Batch, Replay
 
-_LOSSES = {"huber": functional.huber_loss, "mse": functional.mse_loss}
+LOSSES: dict[str, Callable[..., torch.Tensor]] = {
+    "huber": functional.huber_loss,
+    "mse": functional.mse_loss,
+}
 
 
 def td_loss(
     net: nn.Module, target: nn.Module | None, batch: Batch, rule: UpdateRule
 ) -> torch.Tensor:
-    """The scalar temporal-difference loss. Without a target, `net` gives the next values too."""
+    """The scalar temporal-difference loss."""
+    return LOSSES[rule.loss](*values_and_targets(net, target, batch, rule))
+
+
+def values_and_targets(
+    net: nn.Module, target: nn.Module | None, batch: Batch, rule: UpdateRule
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both are (batch,). Without a `target`, `net` gives the next states' values too."""
     with torch.no_grad():
         next_values = (net if target is None else target)(batch.next_inputs)  # (batch, actions)
         if rule.double_q and target is not None:
@@ -26,12 +37,14 @@ def td_loss(
             best = next_values.amax(1)
         targets = batch.returns + batch.discounts * best
     values = net(batch.inputs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
-    return _LOSSES[rule.loss](values, targets.to(values.dtype))
+    return values, targets.to(values.dtype)
 
 
 def greedy_action(net: nn.Module, device: torch.device, observation: NDArray[Any]) -> int:
+    """The action of the highest value. Of several outputs, the first has the values."""
     with torch.no_grad():
-        return int(net(torch.as_tensor(observation[None], device=device)).argmax())
+        outputs = net(torch.as_tensor(observation[None], device=device))
+    return int((outputs[0] if isinstance(outputs, tuple) else outputs).argmax())
 
 
 class TorchLearner:
@@ -54,15 +67,25 @@ class TorchLearner:
         self._set_training(False)
         return greedy_action(self.net, self.device, observation)
 
+    def act_with_noise(self, observation: NDArray[Any]) -> int:
+        """The greedy action in train mode, in which noisy layers explore."""
+        self._set_training(True)
+        return greedy_action(self.net, self.device, observation)
+
     def update(self) -> float:
         rule = self.rule
-        self._set_training(True)
-        batch = self.replay.sample(rule.batch_size, rule.n_step, rule.gamma, self.device)
-        loss = td_loss(self.net, self.target, batch, rule)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return loss.item()
+        return self._learn(
+            self.replay.sample(rule.batch_size, rule.n_step, rule.gamma, self.device)
+        )
+
+    def sweep(self, passes: int) -> Iterator[float]:
+        """Learn from every transition in the replay `passes` times. Yields each batch's loss."""
+        rule = self.rule
+        for _ in range(passes):
+            slots = self.replay.shuffled()
+            for first in range(0, len(slots), rule.batch_size):
+                starts = slots[first : first + rule.batch_size]
+                yield self._learn(self.replay.gather(starts, rule.n_step, rule.gamma, self.device))
 
     def update_target(self, tau: float) -> None:
         for mine, theirs in self._pairs:
@@ -84,6 +107,16 @@ class TorchLearner:
         if self.target is not None:
             online = self.net.state_dict()
             self._pairs = [(mine, online[name]) for name, mine in self.target.state_dict().items()]
+
+    def _learn(self, batch: Batch) -> float:
+        self._set_training(True)
+        return self._descend(td_loss(self.net, self.target, batch, self.rule))
+
+    def _descend(self, loss: torch.Tensor) -> float:
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
 
     def _set_training(self, training: bool) -> None:
         if self.net.training != training:

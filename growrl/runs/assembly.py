@@ -13,21 +13,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from growrl import surgery
 from growrl.agents.agent import Agent
-from growrl.agents.dqn import DqnAgent, Pace
-from growrl.agents.environments import Environment, dimensions, make_environment
-from growrl.agents.episodes import EpisodeStream
-from growrl.agents.factory import build_network, require_memory
-from growrl.agents.fused import FusedLearner, obstacle
-from growrl.agents.learner import Learner, UpdateRule
-from growrl.agents.ramps import Ramp
-from growrl.agents.replay import Replay, replay_bytes
-from growrl.agents.seeds import EpisodeSeeds, part_seed
-from growrl.agents.torch_learner import TorchLearner, td_loss
+from growrl.agents.environments import Environment, dimensions, make_environment, reward_threshold
+from growrl.agents.factory import Heads, build_network
+from growrl.agents.seeds import part_seed
 from growrl.errors import GrowrlError
+from growrl.runs.algorithms import Algorithm, Dqn, Ppo
 from growrl.runs.settings import Settings
 from growrl.tracking.tracker import Tracker
-
-_SURGERY_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -70,49 +62,34 @@ def isolated_torch(settings: Settings) -> Iterator[None]:
 def assemble(settings: Settings) -> Parts:
     """The parts of a run at frame 0."""
     device, seed = _device(settings), settings.seed
-    env = make_environment(settings.env, settings.episode_limit)
-    shape, dtype, actions = dimensions(env)
-    require_memory(
-        4 * replay_bytes(settings.replay_capacity, shape, dtype),  # a checkpoint makes copies
-        f"replay_capacity: a replay of {settings.replay_capacity:,} transitions",
-        "Lower the capacity.",
-    )
-    stream = EpisodeStream(env, EpisodeSeeds(seed, "training"))
-    replay = Replay(settings.replay_capacity, shape, dtype, part_seed(seed, "replay"))
-    rule = UpdateRule(
-        settings.batch_size, settings.gamma, settings.n_step, settings.double_q, settings.loss
-    )
+    env = make_environment(settings.env, settings.episode_limit, frame_skip=settings.frame_skip)
+    shape, _, actions = dimensions(env)
+    if settings.stop_at_threshold and reward_threshold(env) is None:
+        raise GrowrlError(
+            f"stop_at_threshold: {settings.env} has no reward threshold. Turn it off."
+        )
+    heads = Heads(settings.dueling, settings.noisy, critic=settings.agent == "ppo")
 
     def network(name: str) -> nn.Module:
-        return build_network(name, shape, actions, part_seed(seed, "network")).to(device)
+        return build_network(name, shape, actions, part_seed(seed, "network"), heads).to(device)
 
-    example = torch.tensor(stream.observation[None], device=device)
-    net = _wrapped(network(settings.network), example, actions, settings.network)
-    target = copy.deepcopy(net).eval() if settings.target_network else None
-    batches = partial(replay.sample, _SURGERY_BATCH, rule.n_step, rule.gamma, device)
+    example = torch.tensor(env.reset(seed=0)[0][None], device=device)
+    outputs = [(1, actions), (1, 1)] if heads.critic else [(1, actions)]
+    net = _wrapped(network(settings.network), example, outputs, settings.network)
+    algorithm: Algorithm = (Ppo if settings.agent == "ppo" else Dqn)(settings, net, env)
     tracker = Tracker(
         net,
         settings.schedule,
         optimizer=partial(_optimizer, settings),
         scheduler=partial(_scheduler, settings) if settings.scheduler == "plateau" else None,
-        followers=[] if target is None else [target],
-        batches=batches,
-        loss=lambda candidate, batch: td_loss(candidate, target, batch, rule),
+        followers=algorithm.followers,
+        batches=algorithm.batch,
+        loss=algorithm.loss,
         seed=part_seed(seed, "tracker"),
         student=network,
     )
-    learner, backend, reason = _learner(settings, net, target, tracker.optimizer, replay, rule)
-    agent = DqnAgent(
-        stream,
-        actions,
-        replay,
-        learner,
-        _pace(settings),
-        lambda: tracker.optimizer.param_groups[0]["lr"],
-        part_seed(seed, "exploration"),
-    )
-    validation_env = make_environment(settings.env, settings.episode_limit)
-    return Parts(net, tracker, agent, lambda: batches().inputs, validation_env, backend, reason)
+    agent, backend = algorithm.agent(tracker.optimizer)
+    return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, *backend)
 
 
 def _device(settings: Settings) -> torch.device:
@@ -125,16 +102,20 @@ def _device(settings: Settings) -> torch.device:
     return device
 
 
-def _wrapped(net: nn.Module, example: torch.Tensor, actions: int, name: str) -> nn.Module:
+def _wrapped(
+    net: nn.Module, example: torch.Tensor, outputs: list[tuple[int, int]], name: str
+) -> nn.Module:
+    found: object
     try:
         with torch.no_grad():
-            found = tuple(copy.deepcopy(net).eval()(example).shape)
+            result = copy.deepcopy(net).eval()(example)
+        found = [tuple(part.shape) for part in (result if len(outputs) > 1 else [result])]
     except (RuntimeError, TypeError, AttributeError) as error:
-        found = str(error).splitlines()[0]  # type: ignore[assignment]
-    if found != (1, actions):
+        found = str(error).partition("\n")[0]
+    if found != outputs:
         raise GrowrlError(
-            f"network: {name} must map a {example.dtype} batch of {tuple(example.shape)} to a "
-            f"tensor of {(1, actions)}, and gave: {found}. Convert the observation in `forward`."
+            f"network: {name} must map a {example.dtype} batch of {tuple(example.shape)} to "
+            f"outputs of {outputs}, and gave: {found}. Convert the observation in `forward`."
         )
     return surgery.wrap(net, example)
 
@@ -156,40 +137,3 @@ def _scheduler(settings: Settings, optimizer: torch.optim.Optimizer) -> ReduceLR
         factor=settings.scheduler_factor,
         min_lr=settings.learning_rate * settings.scheduler_floor,
     )
-
-
-def _pace(settings: Settings) -> Pace:
-    start = settings.learning_starts
-    return Pace(
-        learning_starts=start,
-        update_every=settings.update_every,
-        target_every=settings.target_every,
-        target_tau=settings.target_tau,
-        epsilon=Ramp(
-            settings.epsilon_start, settings.epsilon_end, start, start + settings.epsilon_frames
-        ),
-        rate_factor=Ramp(1.0, settings.decay_to, settings.decay_start, settings.decay_end),
-    )
-
-
-def _learner(
-    settings: Settings,
-    net: nn.Module,
-    target: nn.Module | None,
-    optimizer: torch.optim.Optimizer,
-    replay: Replay,
-    rule: UpdateRule,
-) -> tuple[Learner, str, str]:
-    """The learner, its backend's name, and why that one."""
-    arguments = net, target, optimizer, replay, rule
-    if settings.backend == "torch":
-        return TorchLearner(*arguments), "torch", "as asked"
-    problem = obstacle(net, optimizer, rule, replay.dtype, _device(settings))
-    if problem is None:
-        reason = "as asked" if settings.backend == "fused" else "it is compiled for this network"
-        return FusedLearner(*arguments), "fused", reason
-    if settings.backend == "fused":
-        raise GrowrlError(
-            f"backend: the fused learner cannot run this: {problem}. Use --backend auto or torch."
-        )
-    return TorchLearner(*arguments), "torch", f"the fused learner cannot run this: {problem}"

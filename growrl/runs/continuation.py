@@ -10,12 +10,14 @@ from growrl.runs.settings import Settings
 
 # These say where and for how long a run goes on, not what it does.
 _FREE_ON_RESUME = (
-    *("frames", "backend", "device", "threads"),
+    *("frames", "episodes", "backend", "device", "threads", "subprocesses"),
     *("checkpoint_every", "checkpoint_seconds", "keep_checkpoints"),
 )
 # The inherited networks, moments, replay and episode are only valid under these.
 _FIXED_IN_BRANCH = (
-    *("env", "recipe", "network", "seed", "episode_limit"),
+    *("env", "recipe", "network", "seed", "episode_limit", "training_episode_limit"),
+    *("frame_skip", "agent", "environments", "dueling", "noisy"),
+    *("prioritized", "standardize_rewards"),
     *("optimizer", "centered", "replay", "replay_capacity", "target_network"),
 )
 _SET_BY_STRATEGY = ("strategy", "schedule", "scheduler")
@@ -38,7 +40,7 @@ def resumed_settings(
                     f"{source}{key}: a resumed run keeps its settings, so this must stay {value}. "
                     "To go on under other settings, branch with --from."
                 )
-    if settings.frames < frame:
+    if settings.frames < min(frame, saved.frames):  # PPO ends its last rollout, past the budget
         raise GrowrlError(
             f"frames: the run is at frame {frame:,}, and this is the total. Give at least that."
         )

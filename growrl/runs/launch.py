@@ -12,6 +12,7 @@ from typing import Any
 
 from growrl import surgery
 from growrl.agents.agent import DivergedError
+from growrl.agents.layers import as_policy
 from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
 from growrl.runs.assembly import Parts, assemble, isolated_torch
 from growrl.runs.checkpoints import load_checkpoint, load_newest
@@ -25,6 +26,7 @@ from growrl.runs.settings import Settings
 from growrl.runs.tally import Tally
 
 _SILENT = Observer()
+_BUDGETS = ("frames", "episodes")
 
 
 def start(
@@ -37,7 +39,7 @@ def start(
         closing(assemble(settings)) as parts,
         _claimed(folder, overwrite),
     ):
-        tally = Tally(surgery.size(parts.net).parameters)
+        tally = Tally(surgery.count_parameters(as_policy(parts.net)))
         opening = {"kind": "start", "reason": f"{settings.network} on {settings.env}"}
         return _drive(settings, parts, tally, folder, observer, opening)
 
@@ -53,7 +55,7 @@ def resume(
         frame = state["tally"]["frame"]
         settings = resumed_settings(folder, Settings(**state["settings"]), frame, changes or {})
         summary = folder.read_summary()
-        ended = summary and settings.frames == state["settings"]["frames"]
+        ended = all(getattr(settings, key) == state["settings"][key] for key in _BUDGETS)
         if summary and ended and summary.get("frames") == frame and folder.policy.exists():
             observer.notice("This run has finished. To extend it, add --frames with a new total.")
             return summary

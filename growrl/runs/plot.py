@@ -62,8 +62,8 @@ def _draw_returns(axes: Axes, folder: RunFolder, summary: Mapping[str, Any]) -> 
 
 
 def _draw_size(axes: Axes, events: Sequence[Mapping[str, Any]], summary: Mapping[str, Any]) -> None:
-    frames = [0, *(event["frame"] for event in events), summary["frames"]]
-    sizes = [summary["start_parameters"], *(event["parameters"] for event in events)]
+    frames = [0, *(event["frame"] for event in events[1:]), summary["frames"]]
+    sizes = [event["parameters"] for event in events] or [summary["start_parameters"]]
     axes.step(frames, [*sizes, sizes[-1]], where="post", color=_BLUE)
     exported = (summary["frames"], summary["parameters"])
     axes.plot(*exported, "D", color=_INK)

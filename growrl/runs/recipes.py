@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from growrl.agents.names import environment_id, is_minatar
+from growrl.agents.names import environment_id, is_minatar, looks_like_atari
 from growrl.errors import GrowrlError
 from growrl.options import clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings, Strategy
@@ -33,6 +33,39 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
         "learning_starts": 1_000,
         "target_every": 100,
         "epsilon_start": 0.1,
+    },
+    "atari": {
+        "network": "atari:32-64-64x384",
+        "dueling": True,
+        "noisy": True,
+        "prioritized": True,
+        "episodes": 500,
+        "optimizer": "adam",
+        "learning_rate": 1e-4,
+        "optimizer_eps": 1e-8,
+        "batch_size": 160,
+        "update_every": 5,
+        "replay_capacity": 5_000,
+        "learning_starts": 160,
+        "target_every": 1,
+        "target_tau": 1e-3,
+        "ramp": "exponential",
+        "importance_frames": 5_000,
+        "epsilon_start": 0.1,
+        "epsilon_end": 0.01,
+        "epsilon_frames": 5_000,
+        "test_episodes": 10,
+    },
+    "ppo": {
+        "agent": "ppo",
+        "network": "mlp:128x128",
+        "frames": 300_000,
+        "optimizer": "adam",
+        "learning_rate": 3e-3,
+        "optimizer_eps": 1e-5,
+        "batch_size": 64,
+        "passes": 2,
+        "learning_starts": 0,
     },
 }
 
@@ -73,6 +106,8 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     named = Settings(**{key: given[key] for key in ("env", "recipe", "strategy") if key in given})
     recipe = named.recipe if "recipe" in given else _default_recipe(named.env)
     base = merge(RECIPES[recipe], {"recipe": recipe}, _strategy(named.strategy, recipe))
+    if recipe == "ppo" and is_minatar(environment_id(named.env)):
+        base |= {key: getattr(named, key) for key in ("network", "frames")}
     if "replay" in given and not _read(given, "replay"):
         base |= WITHOUT_REPLAY
     # Each stage reads checked values of the one before, and what the user gave wins in all.
@@ -87,7 +122,9 @@ def _read(given: Mapping[str, Any], key: str) -> Any:
 
 
 def _default_recipe(env: str) -> Recipe:
-    return "fast" if is_minatar(environment_id(env)) else "mlp"
+    if is_minatar(environment_id(env)):
+        return "fast"
+    return "atari" if looks_like_atari(env) else "mlp"
 
 
 def _strategy(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
@@ -115,7 +152,7 @@ def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:
 
 
 def _scaled_to_validations(settings: Settings, start: int) -> dict[str, Any]:
-    every = settings.validate_every
+    every = max(settings.validate_every, settings.frames_per_stretch)
     validations = settings.frames // every - max(start, settings.learning_starts) // every
     share = min(1.0, validations / _FULL_VALIDATIONS)
     schedule: dict[str, Any] = {key: max(1, round(n * share)) for key, n in _FULL_PHASES.items()}

@@ -2,16 +2,20 @@
 
 import json
 import platform
+import tempfile
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from growrl import __version__, surgery
-from growrl.agents.environments import dimensions
+from growrl.agents.environments import Environment, dimensions
 from growrl.agents.evaluation import Act
+from growrl.agents.layers import as_policy
 from growrl.agents.torch_learner import greedy_action
 from growrl.files import write_atomically
 from growrl.format.policy import read_policy
@@ -20,7 +24,7 @@ from growrl.runs.assembly import Parts
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import training_return
 from growrl.runs.plot import plot_curves
-from growrl.runs.scoring import Protocol, score_actions
+from growrl.runs.scoring import Protocol, Score, score_actions
 from growrl.runs.settings import Settings
 from growrl.runs.tally import Tally
 from growrl.runs.toml_files import FORMAT
@@ -34,7 +38,7 @@ def write_results(
 ) -> dict[str, Any]:
     """Export the best-validated network, test the file, and plot. Returns the summary."""
     with parts.agent.paused():
-        best = parts.tracker.best_network().cpu()
+        best = as_policy(parts.tracker.best_network()).cpu()
     frames, size = parts.agent.frame, surgery.size(best)
     info = {"actions": dimensions(parts.validation_env)[2], "frames": frames, "seed": settings.seed}
     protocol = Protocol(
@@ -42,9 +46,9 @@ def write_results(
         seed=settings.seed,
         episodes=settings.test_episodes,
         episode_limit=settings.episode_limit,
+        frame_skip=settings.frame_skip,
     )
-    score = score_actions(_as_exported(best, folder), parts.validation_env, protocol)
-    export(best, folder.policy, info=info | score.as_info())
+    score = export_and_test(best, folder.policy, info, parts.validation_env, protocol)
     seconds = tally.training_seconds
     summary = {
         "format": FORMAT,
@@ -78,13 +82,19 @@ def write_results(
     return summary
 
 
-def _as_exported(net: nn.Module, folder: RunFolder) -> Act:
-    """The actions of `net`'s policy file, so that the test holds for what the user takes away."""
-    untested = folder.path / ".policy.partial"
-    try:
+def export_and_test(
+    net: nn.Module, path: Path, info: Mapping[str, Any], env: Environment, protocol: Protocol
+) -> Score:
+    """Write `net` to `path` with its test result.
+
+    What plays the test is the exported form, so that the result holds for what users take away.
+    """
+    act: Act = partial(greedy_action, net, torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as scratch:
+        untested = Path(scratch, "policy.safetensors")
         export(net, untested)
         if read_policy(untested).graph is not None:
-            return load_policy(untested).act
-    finally:
-        untested.unlink(missing_ok=True)
-    return partial(greedy_action, net.eval(), torch.device("cpu"))
+            act = load_policy(untested).act
+    score = score_actions(act, env, protocol)
+    export(net, path, info={**info, **score.as_info()})
+    return score

@@ -1,6 +1,7 @@
 """One run's loop: train, log, validate, tell the tracker, checkpoint."""
 
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import torch
 
 from growrl import surgery
 from growrl.agents.agent import DivergedError
+from growrl.agents.environments import reward_threshold
 from growrl.agents.episodes import Episode
 from growrl.agents.evaluation import evaluate
 from growrl.agents.seeds import EpisodeSeeds
@@ -91,11 +93,14 @@ class Run:
         self.tally.checkpoint_seconds += self._saved_at - began
 
     def _finished(self) -> bool:
-        settings = self.settings
-        done = (
-            settings.stop_when_complete and settings.schedule.plan and self.parts.tracker.complete
-        )
-        return bool(done) or self.parts.agent.frame >= settings.frames
+        settings, agent, score = self.settings, self.parts.agent, self.tally.validation_return
+        if agent.frame >= settings.frames or agent.episodes >= (settings.episodes or math.inf):
+            return True
+        if settings.schedule.plan and not self.parts.tracker.complete:
+            return False
+        if settings.stop_at_threshold and score is not None:
+            return score >= (reward_threshold(self.parts.validation_env) or 0)
+        return settings.stop_when_complete and bool(settings.schedule.plan)
 
     def _advance(self) -> bool:
         """Train up to the next frame at which anything is due. Returns whether a score is."""
@@ -104,8 +109,9 @@ class Run:
         periods = (_STRIDE, settings.validate_every, settings.checkpoint_every)
         until = min(settings.frames, *(_next(frame, period) for period in periods))
         by_episodes = settings.score == "training"
+        stops = (_next(episodes, settings.score_every) if by_episodes else None, settings.episodes)
         began = time.perf_counter()
-        ended = agent.advance(until, _next(episodes, settings.score_every) if by_episodes else None)
+        ended = agent.advance(until, min(filter(None, stops), default=None))
         seconds = time.perf_counter() - began
         if self._warm:  # the stretch with a process's first update also loads or compiles kernels
             tally.timed_frames += agent.frame - frame

@@ -19,6 +19,8 @@ from growrl.options import Count, Options
 from growrl.runs.toml_files import blame
 from growrl.runtime import Policy, load_policy
 
+_CONDITIONS = ("episode_limit", "frame_skip")
+
 
 class Protocol(Options):
     """The test episodes that a policy plays."""
@@ -33,6 +35,8 @@ class Protocol(Options):
     """The share of random actions."""
     episode_limit: Count | None = Field(None, ge=1)
     """Frames after which an episode is cut (default: as in the policy's own test)."""
+    frame_skip: Count = Field(1, ge=1, le=100)
+    """On Atari, emulator frames to an action (default: as in the policy's own test)."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Score:
         test_result = {"return_mean": self.result.mean, "return_sem": self.result.sem}
         return {
             "env": environment_id(protocol.env),
-            "episode_limit": protocol.episode_limit,
+            **protocol.model_dump(include=set(_CONDITIONS), exclude_defaults=True),
             "test": test | test_result,
         }
 
@@ -56,7 +60,7 @@ def protocol_for(policy: Policy, path: Path, given: Mapping[str, Any]) -> Protoc
     """The test that the policy in `path` records, with `given` settings in place of its own."""
     info = policy.info
     test = info["test"] if isinstance(info.get("test"), Mapping) else {}
-    stored = {key: info[key] for key in ("env", "episode_limit") if key in info}
+    stored = {key: info[key] for key in ("env", *_CONDITIONS) if key in info}
     stored |= {key: test[key] for key in ("seed", "episodes") if key in test}
     if "env" not in stored | dict(given):
         raise GrowrlError(f"{path} names no environment. Give one, as in --env breakout.")
@@ -81,7 +85,7 @@ def open_environment(
     policy: Policy, path: Path, protocol: Protocol, render_mode: str | None = None
 ) -> Environment:
     """The protocol's environment, checked to fit the policy in `path`."""
-    env = make_environment(protocol.env, protocol.episode_limit, render_mode)
+    env = make_environment(protocol.env, protocol.episode_limit, render_mode, protocol.frame_skip)
     shape, _, actions = dimensions(env)
     problem = None
     if tuple(policy.observation_shape) != shape:

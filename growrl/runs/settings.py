@@ -9,11 +9,12 @@ from growrl.agents.names import environment_id, parse_network, short_name
 from growrl.options import Count, Options
 from growrl.tracking.schedule import Schedule
 
-Recipe = Literal["fast", "reference", "mlp"]
+Recipe = Literal["fast", "reference", "mlp", "atari", "ppo"]
 Strategy = Literal["static", "grow", "prune", "grow-prune"]
 
 # What learning without replay amounts to: each transition once, as it happens.
 WITHOUT_REPLAY = {"replay_capacity": 1, "batch_size": 1, "n_step": 1, "update_every": 1}
+_DQN_SWITCHES = ("double_q", "dueling", "noisy", "prioritized", "standardize_rewards")
 
 
 def _device(name: str) -> str:
@@ -29,13 +30,15 @@ class Settings(Options):
     env: Annotated[str, AfterValidator(lambda name: short_name(environment_id(name)))]
     """A MinAtar game (asterix, breakout, freeway, seaquest, space_invaders) or a Gymnasium id."""
     recipe: Recipe = "reference"
-    """How the agent learns (default: fast on MinAtar, else mlp)."""
+    """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
     network: Annotated[str, AfterValidator(lambda name: str(parse_network(name)))] = "conv:16x128"
-    """What it starts as: conv:16x128, conv:10-2x16, mlp:100 or package.module:factory."""
+    """The start: conv:16x128, conv:10-2x16, mlp:100, atari:32-64-64x384, module:factory."""
     strategy: Strategy = "static"
     """How the network is restructured."""
     frames: Count = Field(5_000_000, ge=1)
     """The budget, in environment steps."""
+    episodes: Count | None = Field(None, ge=1)
+    """End after this many training episodes, if that comes before `frames`."""
     seed: Count = Field(0, ge=0, lt=2**32)
     """Fixes the whole run, its validation and test episodes included."""
     backend: Literal["auto", "torch", "fused"] = "auto"
@@ -46,7 +49,13 @@ class Settings(Options):
     """CPU threads for PyTorch. More than one rarely helps a small network."""
     episode_limit: Count | None = Field(None, ge=1)
     """Frames after which an episode is cut (none: the environment's own limit, or 10,000)."""
+    training_episode_limit: Count | None = Field(None, ge=1)
+    """A limit of its own for training episodes. Validation and test keep `episode_limit`."""
+    frame_skip: Count = Field(1, ge=1, le=100)
+    """On Atari, the emulator frames for which an action is held. They count as one frame."""
 
+    agent: Literal["dqn", "ppo"] = "dqn"
+    """The algorithm. Choose it through the recipe, which sets what suits it."""
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
     """The optimizer."""
     learning_rate: float = Field(2.5e-4, gt=0, le=10)
@@ -82,10 +91,26 @@ class Settings(Options):
     """Let the online network choose the next action, and the target network value it."""
     loss: Literal["huber", "mse"] = "huber"
     """The loss on the temporal-difference error."""
+    dueling: bool = False
+    """Split a built-in network's head into a state's value and the actions' advantages."""
+    noisy: bool = False
+    """Give a built-in network's linear layers learned noise, which explores in training."""
+    standardize_rewards: bool = False
+    """Learn from rewards standardised by the mean and deviation of all so far."""
+    passes: Count = Field(0, ge=0, le=1000)
+    """Passes over each rollout (PPO), or over the replay after each episode (DQN; 0: sample)."""
     replay: bool = True
     """Without replay, each transition is learned from once, as it happens."""
     replay_capacity: Count = Field(100_000, ge=1)
     """Transitions kept."""
+    prioritized: bool = False
+    """Draw transitions in proportion to their error, raised to `priority_exponent`."""
+    priority_exponent: float = Field(0.6, ge=0, le=1)
+    """0 is uniform, and 1 is in full proportion."""
+    importance_start: float = Field(0.4, ge=0, le=1)
+    """The exponent of the weights that correct for priorities. It rises to 1."""
+    importance_frames: Count = Field(1_000_000, ge=0)
+    """Frames over which it rises, counted from `learning_starts`."""
     learning_starts: Count = Field(5_000, ge=0)
     """Frames of random play before the first update (default: at most half of `frames`)."""
     update_every: Count = Field(1, ge=1)
@@ -102,6 +127,25 @@ class Settings(Options):
     """The share of random actions after `epsilon_frames`."""
     epsilon_frames: Count = Field(100_000, ge=0)
     """Frames over which epsilon falls, counted from `learning_starts`."""
+    ramp: Literal["linear", "exponential"] = "linear"
+    """How epsilon and importance move. An exponential ramp's frames are its time constant."""
+
+    environments: Count = Field(32, ge=1, le=1024)
+    """PPO: environments played side by side."""
+    subprocesses: bool = False
+    """PPO: give each environment a process. It pays only where a step is slow."""
+    rollout_steps: Count = Field(64, ge=1)
+    """PPO: steps of each environment in a rollout."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """PPO: the decay of generalised advantage estimation."""
+    clip: float = Field(0.2, gt=0, le=1)
+    """PPO: how far from 1 the ratio of new to old probability still counts."""
+    value_weight: float = Field(0.5, ge=0)
+    """PPO: the weight of the value loss."""
+    entropy_weight: float = Field(0.0, ge=0)
+    """PPO: the weight of the entropy bonus."""
+    max_grad_norm: float = Field(0.5, gt=0)
+    """PPO: the norm to which a gradient is clipped."""
 
     score: Literal["validation", "training"] = "validation"
     """What the tracker is given: greedy validation episodes, or the smoothed training return."""
@@ -119,6 +163,8 @@ class Settings(Options):
     """Episodes on which the exported policy is scored."""
     stop_when_complete: bool = False
     """End when the plan does, instead of training the kept network on to `frames`."""
+    stop_at_threshold: bool = False
+    """End when the plan is complete and a validation reaches the environment's threshold."""
 
     checkpoint_every: Count = Field(500_000, ge=1)
     """Frames between checkpoints."""
@@ -130,15 +176,29 @@ class Settings(Options):
     schedule: Schedule = Schedule(plan=())
     """The tracker's plan, triggers and limits."""
 
+    @property
+    def frames_per_stretch(self) -> int:
+        """The frames between two moments at which the agent can be validated or restructured."""
+        return self.environments * self.rollout_steps if self.agent == "ppo" else 1
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for key, value in WITHOUT_REPLAY.items():
             if not self.replay and getattr(self, key) != value:
                 raise ValueError(f"{key}: without replay it can only be {value}. Remove it")
+        for key in _DQN_SWITCHES if self.agent == "ppo" else ():
+            if getattr(self, key):
+                raise ValueError(f"{key}: it is for DQN, and this agent is PPO. Turn it off")
+        if self.agent == "ppo" and (self.learning_starts or not self.passes):
+            raise ValueError(
+                "agent: PPO needs passes above 0 and learning_starts 0. Use recipe ppo"
+            )
+        if self.prioritized and (self.passes or not self.replay):
+            raise ValueError("prioritized: it needs replay, and no passes. Turn it off")
         if self.centered and self.optimizer != "rmsprop":
             raise ValueError("centered: only RMSprop is centred. Set the optimizer to rmsprop")
         if self.double_q and not self.target_network:
-            raise ValueError("double_q: it needs the target network. Turn one of the two around")
+            raise ValueError("double_q: it needs the target network. Turn it off, or the target on")
         if self.decay_end < self.decay_start and self.decay_end:
             raise ValueError(f"decay_end: it must be at least decay_start ({self.decay_start:,})")
         if self.schedule.mode != "max":

@@ -1,0 +1,195 @@
+"""Each algorithm's own parts, from settings: what its tracker needs, and then its agent."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from growrl.agents.agent import Agent
+from growrl.agents.atari import is_atari
+from growrl.agents.dqn import DqnAgent, Pace, Variations
+from growrl.agents.environments import Environment, dimensions, make_environment
+from growrl.agents.episodes import EpisodeStream
+from growrl.agents.factory import require_memory
+from growrl.agents.fused import FusedLearner, obstacle
+from growrl.agents.learner import Learner, UpdateRule
+from growrl.agents.ppo import PpoAgent
+from growrl.agents.ppo_loss import Experience, PpoRule, ppo_loss
+from growrl.agents.prioritized import PrioritizedLearner, PrioritizedReplay
+from growrl.agents.ramps import Ramp
+from growrl.agents.replay import Batch, Replay, replay_bytes
+from growrl.agents.rewards import RewardScale
+from growrl.agents.seeds import EpisodeSeeds, part_seed
+from growrl.agents.torch_learner import TorchLearner, td_loss
+from growrl.agents.vector import make_streams
+from growrl.errors import GrowrlError
+from growrl.runs.settings import Settings
+
+_SURGERY_BATCH = 256
+
+
+class Backend(NamedTuple):
+    name: str
+    reason: str
+
+
+class Algorithm(Protocol):
+    """Built from `(settings, net, env)`, where `env` is only looked at."""
+
+    followers: list[nn.Module]
+
+    def batch(self) -> Batch | Experience:
+        """Recent experience, for the tracker's operations."""
+
+    def loss(self, net: nn.Module, batch: Any) -> torch.Tensor: ...
+
+    def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]: ...
+
+
+class Dqn:
+    def __init__(self, settings: Settings, net: nn.Module, env: Environment) -> None:
+        self._settings, self._net, self._actions = settings, net, dimensions(env)[2]
+        self._target = copy.deepcopy(net).eval() if settings.target_network else None
+        self.followers = [] if self._target is None else [self._target]
+        self._replay = _replay(settings, env)
+        self._rule = UpdateRule(
+            settings.batch_size, settings.gamma, settings.n_step, settings.double_q, settings.loss
+        )
+
+    def batch(self) -> Batch:
+        rule, device = self._rule, torch.device(self._settings.device)
+        return self._replay.sample(_SURGERY_BATCH, rule.n_step, rule.gamma, device)
+
+    def loss(self, net: nn.Module, batch: Batch) -> torch.Tensor:
+        return td_loss(net, self._target, batch, self._rule)
+
+    def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]:
+        settings, replay = self._settings, self._replay
+        torch_only = [key for key in ("prioritized", "noisy", "passes") if getattr(settings, key)]
+        problem = obstacle(self._net, optimizer, self._rule, replay.dtype, settings.device)
+        if torch_only or replay.stack > 1:
+            problem = f"it does not cover {torch_only[0] if torch_only else 'stacked frames'}"
+        backend = _backend(settings, problem)
+        arguments = self._net, self._target, optimizer, replay, self._rule
+        learner: Learner
+        variations = Variations(
+            reward_scale=RewardScale() if settings.standardize_rewards else None
+        )
+        if backend.name == "fused":
+            learner = FusedLearner(*arguments)
+        else:
+            plain = learner = (PrioritizedLearner if settings.prioritized else TorchLearner)(
+                *arguments
+            )
+            if settings.noisy:
+                variations.behave = plain.act_with_noise
+            if settings.passes:
+                variations.after_episode = lambda: plain.sweep(settings.passes)
+        start = settings.learning_starts
+        pace = Pace(
+            learning_starts=start,
+            update_every=settings.update_every,
+            target_every=settings.target_every,
+            target_tau=settings.target_tau,
+            epsilon=_ramp(
+                settings, settings.epsilon_start, settings.epsilon_end, settings.epsilon_frames
+            ),
+            rate_factor=_decay(settings),
+        )
+        stream = EpisodeStream(_training_env(settings)(), EpisodeSeeds(settings.seed, "training"))
+        agent = DqnAgent(
+            stream,
+            self._actions,
+            replay,
+            learner,
+            pace,
+            lambda: optimizer.param_groups[0]["lr"],
+            part_seed(settings.seed, "exploration"),
+            variations,
+        )
+        return agent, backend
+
+
+class Ppo:
+    def __init__(self, settings: Settings, net: nn.Module, env: Environment) -> None:
+        self._settings, self._net = settings, net
+        self.followers: list[nn.Module] = []
+        self._rule = PpoRule(**settings.model_dump(include=set(PpoRule.__annotations__)))
+        shape, dtype, _ = dimensions(env)
+        require_memory(
+            2 * settings.frames_per_stretch * (torch.Size(shape).numel() * dtype.itemsize + 64),
+            f"rollout_steps: a rollout of {settings.frames_per_stretch:,} frames",
+            "Use fewer steps or environments.",
+        )
+
+    def batch(self) -> Experience:
+        return self._agent.sample(_SURGERY_BATCH)
+
+    def loss(self, net: nn.Module, batch: Experience) -> torch.Tensor:
+        return ppo_loss(net, batch, self._rule)
+
+    def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]:
+        settings = self._settings
+        backend = _backend(settings, "it covers DQN, not PPO")
+        seeds = EpisodeSeeds(settings.seed, "training")
+        streams = make_streams(
+            _training_env(settings), seeds, settings.environments, settings.subprocesses
+        )
+        seed = part_seed(settings.seed, "exploration")
+        self._agent = PpoAgent(
+            streams,
+            self._net,
+            optimizer,
+            self._rule,
+            settings.rollout_steps,
+            _decay(settings),
+            seed,
+        )
+        return self._agent, backend
+
+
+def _backend(settings: Settings, problem: str | None) -> Backend:
+    """The learner to use, given what stands in the way of the fused one."""
+    if settings.backend == "torch":
+        return Backend("torch", "as asked")
+    if problem is None:
+        return Backend(
+            "fused", "as asked" if settings.backend == "fused" else "the fastest for this network"
+        )
+    if settings.backend == "fused":
+        raise GrowrlError(
+            f"backend: the fused learner cannot run this: {problem}. Use --backend auto or torch."
+        )
+    return Backend("torch", f"the fused learner cannot run this: {problem}")
+
+
+def _replay(settings: Settings, env: Environment) -> Replay:
+    shape, dtype, _ = dimensions(env)
+    capacity, stacked = settings.replay_capacity, is_atari(settings.env)
+    require_memory(
+        4 * replay_bytes(capacity, shape, dtype, stacked),  # a checkpoint makes copies
+        f"replay_capacity: a replay of {capacity:,} transitions",
+        "Lower the capacity.",
+    )
+    arguments = capacity, shape, dtype, part_seed(settings.seed, "replay"), stacked
+    if not settings.prioritized:
+        return Replay(*arguments)
+    importance = _ramp(settings, settings.importance_start, 1.0, settings.importance_frames)
+    return PrioritizedReplay(*arguments, exponent=settings.priority_exponent, importance=importance)
+
+
+def _training_env(settings: Settings) -> Callable[[], Environment]:
+    limit = settings.training_episode_limit or settings.episode_limit
+    return partial(make_environment, settings.env, limit, frame_skip=settings.frame_skip)
+
+
+def _ramp(settings: Settings, first: float, last: float, frames: int) -> Ramp:
+    start = settings.learning_starts
+    return Ramp(first, last, start, start + frames, exponential=settings.ramp == "exponential")
+
+
+def _decay(settings: Settings) -> Ramp:
+    return Ramp(1.0, settings.decay_to, settings.decay_start, settings.decay_end)

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+
+import growrl
+from growrl.agents.environments import dimensions, make_environment
+from growrl.agents.factory import build_network
+from growrl.agents.shapes import build_student, shapes_within
+from growrl.cli import main
+from growrl.runs.scoring import score_policy
+
+QUICK = ["--frames", "1500", "--rounds", "1", "--validation-episodes", "4"]
+
+
+def teacher_file(path, env_name, network):
+    """An untrained teacher with clear preferences, whose values are far from zero."""
+    env = make_environment(env_name)
+    shape, _, actions = dimensions(env)
+    net = build_network(network, shape, actions, seed=0)
+    last = [layer for layer in net.modules() if isinstance(layer, torch.nn.Linear)][-1]
+    last.weight.data *= 10
+    last.bias.data.fill_(5.0)
+    growrl.wrap(net, torch.tensor(env.reset(seed=0)[0][None]))
+    info = {"env": env_name, "episode_limit": 30, "test": {"seed": 3, "episodes": 5}}
+    growrl.export(net, path, info=info)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("observation", "dtype", "budget"),
+    [
+        ((10, 10, 4), bool, 2651),
+        ((10, 10, 10), bool, 6671),
+        ((4,), float, 100),
+        ((4, 80, 80), float, 50_000),
+    ],
+)
+def test_every_shape_nearly_fills_the_budget(observation, dtype, budget):
+    example = torch.zeros(1, *observation, dtype=dtype)
+    shapes = shapes_within(budget, example, 6)
+    sizes = [growrl.size(build_student(shape, example, 6, 0)).parameters for shape in shapes]
+    assert len(sizes) >= 2 and 0.85 * budget < min(sizes) <= max(sizes) <= budget
+
+
+def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
+    source, out = (
+        teacher_file(tmp_path / "t.safetensors", "CartPole-v1", "mlp:64"),
+        tmp_path / "s.safetensors",
+    )
+    words = ["compress", source, "--target-parameters", "100", "--out", str(out), "--steps", "800"]
+    assert main([*words, *QUICK]) == 0
+    printed = capsys.readouterr().out
+    assert "Played 2,100 frames for teaching" in printed and "+ 1 dendrites" in printed
+
+    teacher, student = map(growrl.runtime.load_policy, (source, out))
+    states = np.random.default_rng(0).normal(0, 0.05, (500, 4))
+    taught, learned = teacher.q_values(states), student.q_values(states)
+    assert student.parameters <= 100
+    assert (taught.argmax(1) == learned.argmax(1)).mean() > 0.9
+    assert np.abs(taught.max(1) - learned.max(1)).mean() < 0.1 < 3 < taught.mean()
+    assert score_policy(out).result.mean == student.info["test"]["return_mean"]
+
+    first = out.read_bytes()
+    assert main([*words, *QUICK]) == 2 and "--overwrite" in capsys.readouterr().err
+    assert main([*words, *QUICK, "--overwrite"]) == 0 and out.read_bytes() == first
+
+
+@pytest.mark.parametrize(
+    ("env", "network", "budget", "shapes"),
+    [
+        ("breakout", "conv:8x32", 2000, ["conv:2x", "-2x", "+ 3 dendrites"]),
+        ("PongNoFrameskip-v4", "atari:8-8-8x16", 3000, ["atari:1-1-1x"]),
+    ],
+)
+def test_images_get_convolutional_students(tmp_path, capsys, env, network, budget, shapes):
+    source, out = teacher_file(tmp_path / "t.safetensors", env, network), tmp_path / "s.safetensors"
+    words = f"--target-parameters {budget} --steps 2 --frames 50 --rounds 0".split()
+    assert main(["compress", source, "-o", str(out), *words]) == 0
+    printed = capsys.readouterr().out
+    assert all(shape in printed for shape in shapes)
+    assert growrl.runtime.load_policy(out).parameters <= budget
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"),
+    [("5", "smallest student for this environment has 9"), ("1M", "has only 450 parameters")],
+)
+def test_a_budget_out_of_range_is_refused(tmp_path, capsys, budget, message):
+    source, out = (
+        teacher_file(tmp_path / "t.safetensors", "CartPole-v1", "mlp:64"),
+        tmp_path / "s.safetensors",
+    )
+    assert main(["compress", source, "--target-parameters", budget, "-o", str(out)]) == 2
+    assert message in capsys.readouterr().err and not out.exists()
