@@ -63,9 +63,8 @@ def ppo() -> None:
             lambda: parts.agent.advance(parts.agent.frame + frames),
             lambda: theirs.learn(frames, reset_num_timesteps=False),
         )
-    print(
-        f"PPO on CartPole: {frames / ours:,.0f} frames/s, SB3 {frames / sb3:,.0f}: {sb3 / ours:.2f}x"
-    )
+    rates = f"{frames / ours:,.0f} frames/s, SB3 {frames / sb3:,.0f}"
+    print(f"PPO on CartPole: {rates}: {sb3 / ours:.2f}x")
 
 
 def draws(capacity: int) -> Callable[[], None]:

@@ -86,7 +86,8 @@ def _with_actions_from_zero(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, i
         )
     if space.start == 0:
         return env
-    return gym.wrappers.TransformAction(env, lambda a: a + space.start, spaces.Discrete(space.n))
+    from_zero: gym.Space[Any] = spaces.Discrete(space.n)
+    return gym.wrappers.TransformAction(env, lambda a: a + space.start, from_zero)
 
 
 def _with_array_observations(env: gym.Env[Any, int], name: str) -> Environment:

@@ -26,6 +26,8 @@ class EpisodeStream:
     restoring plays that seed and the actions so far again.
     """
 
+    observation: NDArray[Any]
+
     def __init__(
         self, env: Environment, seeds: EpisodeSeeds, first: int = 0, stride: int = 1
     ) -> None:
@@ -66,7 +68,7 @@ class EpisodeStream:
     def _begin(self, index: int) -> None:
         self._index, self._score = index, 0.0
         self._actions: list[int] = []
-        self.observation: NDArray[Any] = self._env.reset(seed=self._seeds[index])[0]
+        self.observation = self._env.reset(seed=self._seeds[index])[0]
 
     def _fingerprint(self) -> int:
         return zlib.crc32(self.observation.tobytes())

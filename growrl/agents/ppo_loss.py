@@ -36,7 +36,7 @@ class Experience(NamedTuple):
 
 
 def advantages_of(
-    rewards: NDArray[np.float32],
+    rewards: NDArray[np.floating],
     values: NDArray[np.float32],
     ended: NDArray[np.bool_],
     rule: PpoRule,

@@ -19,13 +19,13 @@ from growrl.runtime import load_policy
 class Playback(Options):
     env: str | None = None
     """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
-    seed: Count | None = Field(None, ge=0, lt=2**32)
+    seed: Count | None = Field(default=None, ge=0, lt=2**32)
     """Play a test episode of the run with this seed (default: the policy's own)."""
-    episode: Count = Field(1, ge=1)
+    episode: Count = Field(default=1, ge=1)
     """Which test episode, counting from 1."""
-    frames: Count = Field(1000, ge=1, le=10_000)
+    frames: Count = Field(default=1000, ge=1, le=10_000)
     """The most frames to record."""
-    fps: float | None = Field(None, ge=0.5, le=50)
+    fps: float | None = Field(default=None, ge=0.5, le=50)
     """Frames a second (default: the environment's own rate, else 10)."""
 
 

@@ -110,17 +110,15 @@ def empty_layer(node: Node, x: Shape, tensors: dict[str, Shape]) -> nn.Module:
     given = node.attributes
     weight = tensors.get(member(given["layer"], "weight"), ())
     bias = member(given["layer"], "bias") in tensors
+    layer: nn.Module
     with torch.device("meta"):
         match node.op:
             case "linear":
                 return nn.Linear(weight[1], weight[0], bias)
             case "conv":
                 groups, mode = given.get("groups", 1), given.get("padding_mode", "zeros")
-                kernel, stride, padding, dilation = Geometry.of(node, weight[2:])
-                layer: nn.Module = _CONVOLUTIONS[len(x)](
-                    x[1], weight[0], kernel, stride, padding, dilation, groups, bias, mode
-                )
-                return layer
+                build: Callable[..., nn.Module] = _CONVOLUTIONS[len(x)]
+                return build(x[1], weight[0], *Geometry.of(node, weight[2:]), groups, bias, mode)
             case "embedding":
                 return nn.Embedding(weight[0], weight[1], _weight=torch.empty(weight))
             case "batch_norm":

@@ -149,7 +149,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> Te
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = scores.new_full(scores.shape[-2:], -math.inf).triu(1)
-    return (scores if mask is None else scores + mask).softmax(-1) @ value
+    return torch.softmax(scores if mask is None else scores + mask, -1) @ value
 
 
 def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -158,7 +158,7 @@ def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x
 
 
-def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+def _log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return (x - x.amax(axes, True)).exp().sum(axes, keep).log() + x.amax(axes, keep)
 
 

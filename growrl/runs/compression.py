@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -102,7 +103,7 @@ def compress(
 
         students, checked = _ranked(seen[1:]), sum(c.validation.frames for c in seen)
         room.restore_values(students[0].net)
-        info = {
+        info: dict[str, Any] = {
             key: policy.info[key] for key in ("actions", "frames", "seed") if key in policy.info
         }
         info["compression"] = {"frames": played, "validation_frames": checked, "seed": seed}

@@ -10,15 +10,15 @@ class CompressionSettings(Options):
     """The most parameters that the student may have (required)."""
     env: str | None = None
     """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
-    seed: Count = Field(0, ge=0, lt=2**32)
+    seed: Count = Field(default=0, ge=0, lt=2**32)
     """Fixes the students' weights, the episodes played and the validation episodes."""
-    frames: Count = Field(150_000, ge=10)
+    frames: Count = Field(default=150_000, ge=10)
     """Frames that the teacher plays. Each refined student plays a fifth as many in each round."""
-    steps: Count = Field(20_000, ge=1, le=1_000_000)
+    steps: Count = Field(default=20_000, ge=1, le=1_000_000)
     """Batches of 128 states in a lesson."""
-    rounds: Count = Field(3, ge=0, le=100)
+    rounds: Count = Field(default=3, ge=0, le=100)
     """Further lessons for the two best students, after each has added states of its own."""
-    temperature: float = Field(0.02, gt=0)
+    temperature: float = Field(default=0.02, gt=0)
     """The teacher's values are divided by this before the softmax."""
-    validation_episodes: Count = Field(100, ge=2)
+    validation_episodes: Count = Field(default=100, ge=2)
     """The most episodes in a validation. It also aims to stay under a fifth of `frames`."""

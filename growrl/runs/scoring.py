@@ -27,15 +27,15 @@ class Protocol(Options):
 
     env: str
     """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
-    episodes: Count = Field(100, ge=1)
+    episodes: Count = Field(default=100, ge=1)
     """Test episodes (default: as many as the policy's own test had, else 100)."""
-    seed: Count = Field(0, ge=0, lt=2**32)
+    seed: Count = Field(default=0, ge=0, lt=2**32)
     """Play the test episodes of the run with this seed (default: the policy's own)."""
-    epsilon: float = Field(0.0, ge=0, le=1)
+    epsilon: float = Field(default=0.0, ge=0, le=1)
     """The share of random actions."""
-    episode_limit: Count | None = Field(None, ge=1)
+    episode_limit: Count | None = Field(default=None, ge=1)
     """Frames after which an episode is cut (default: as in the policy's own test)."""
-    frame_skip: Count = Field(1, ge=1, le=100)
+    frame_skip: Count = Field(default=1, ge=1, le=100)
     """On Atari, emulator frames to an action (default: as in the policy's own test)."""
 
 

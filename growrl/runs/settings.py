@@ -1,7 +1,7 @@
 """Every setting of a run, declared once. Flags, settings files and their help derive from here."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -13,7 +13,9 @@ Recipe = Literal["fast", "reference", "mlp", "atari", "ppo"]
 Strategy = Literal["static", "grow", "prune", "grow-prune"]
 
 # What learning without replay amounts to: each transition once, as it happens.
-WITHOUT_REPLAY = {"replay_capacity": 1, "batch_size": 1, "n_step": 1, "update_every": 1}
+WITHOUT_REPLAY: dict[str, Any] = dict.fromkeys(
+    ("replay_capacity", "batch_size", "n_step", "update_every"), 1
+)
 _DQN_SWITCHES = ("double_q", "dueling", "noisy", "prioritized", "standardize_rewards")
 
 
@@ -35,57 +37,57 @@ class Settings(Options):
     """The start: conv:16x128, conv:10-2x16, mlp:100, atari:32-64-64x384, module:factory."""
     strategy: Strategy = "static"
     """How the network is restructured."""
-    frames: Count = Field(5_000_000, ge=1)
+    frames: Count = Field(default=5_000_000, ge=1)
     """The budget, in environment steps."""
-    episodes: Count | None = Field(None, ge=1)
+    episodes: Count | None = Field(default=None, ge=1)
     """End after this many training episodes, if that comes before `frames`."""
-    seed: Count = Field(0, ge=0, lt=2**32)
+    seed: Count = Field(default=0, ge=0, lt=2**32)
     """Fixes the whole run, its validation and test episodes included."""
     backend: Literal["auto", "torch", "fused"] = "auto"
     """The learner: compiled (fused), plain PyTorch, or the fastest that can run the network."""
     device: Annotated[str, AfterValidator(_device)] = "cpu"
     """cpu, cuda or cuda:N."""
-    threads: Count = Field(1, ge=1, le=1024)
+    threads: Count = Field(default=1, ge=1, le=1024)
     """CPU threads for PyTorch. More than one rarely helps a small network."""
-    episode_limit: Count | None = Field(None, ge=1)
+    episode_limit: Count | None = Field(default=None, ge=1)
     """Frames after which an episode is cut (none: the environment's own limit, or 10,000)."""
-    training_episode_limit: Count | None = Field(None, ge=1)
+    training_episode_limit: Count | None = Field(default=None, ge=1)
     """A limit of its own for training episodes. Validation and test keep `episode_limit`."""
-    frame_skip: Count = Field(1, ge=1, le=100)
+    frame_skip: Count = Field(default=1, ge=1, le=100)
     """On Atari, the emulator frames for which an action is held. They count as one frame."""
 
     agent: Literal["dqn", "ppo"] = "dqn"
     """The algorithm. Choose it through the recipe, which sets what suits it."""
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
     """The optimizer."""
-    learning_rate: float = Field(2.5e-4, gt=0, le=10)
+    learning_rate: float = Field(default=2.5e-4, gt=0, le=10)
     """The step size."""
-    optimizer_eps: float = Field(0.01, gt=0, le=10)
+    optimizer_eps: float = Field(default=0.01, gt=0, le=10)
     """Added to the root of the second moment."""
-    rmsprop_alpha: float = Field(0.95, gt=0, lt=1)
+    rmsprop_alpha: float = Field(default=0.95, gt=0, lt=1)
     """The decay of RMSprop's averages."""
     centered: bool = False
     """Use centred RMSprop."""
-    decay_to: float = Field(1.0, ge=0, le=1)
+    decay_to: float = Field(default=1.0, ge=0, le=1)
     """The share of the learning rate that remains at `decay_end`; 1 is no decay."""
-    decay_start: Count = Field(0, ge=0)
+    decay_start: Count = Field(default=0, ge=0)
     """The frame at which the rate starts to fall linearly (default: half of `frames`)."""
-    decay_end: Count = Field(0, ge=0)
+    decay_end: Count = Field(default=0, ge=0)
     """The frame at which it stops falling (default: `frames`)."""
     scheduler: Literal["none", "plateau"] = "none"
     """plateau lowers the rate when validation stalls, and restarts with each restructuring."""
-    scheduler_patience: Count = Field(5, ge=0)
+    scheduler_patience: Count = Field(default=5, ge=0)
     """Validations without a new best before the rate is lowered."""
-    scheduler_factor: float = Field(0.5, gt=0, lt=1)
+    scheduler_factor: float = Field(default=0.5, gt=0, lt=1)
     """What each lowering multiplies the rate by."""
-    scheduler_floor: float = Field(0.1, ge=0, le=1)
+    scheduler_floor: float = Field(default=0.1, ge=0, le=1)
     """The lowest rate, as a share of `learning_rate`."""
 
-    gamma: float = Field(0.99, ge=0, le=1)
+    gamma: float = Field(default=0.99, ge=0, le=1)
     """The discount."""
-    batch_size: Count = Field(32, ge=1, le=65_536)
+    batch_size: Count = Field(default=32, ge=1, le=65_536)
     """Transitions in an update."""
-    n_step: Count = Field(1, ge=1, le=1000)
+    n_step: Count = Field(default=1, ge=1, le=1000)
     """Rewards summed before bootstrapping."""
     double_q: bool = False
     """Let the online network choose the next action, and the target network value it."""
@@ -97,78 +99,78 @@ class Settings(Options):
     """Give a built-in network's linear layers learned noise, which explores in training."""
     standardize_rewards: bool = False
     """Learn from rewards standardised by the mean and deviation of all so far."""
-    passes: Count = Field(0, ge=0, le=1000)
+    passes: Count = Field(default=0, ge=0, le=1000)
     """Passes over each rollout (PPO), or over the replay after each episode (DQN; 0: sample)."""
     replay: bool = True
     """Without replay, each transition is learned from once, as it happens."""
-    replay_capacity: Count = Field(100_000, ge=1)
+    replay_capacity: Count = Field(default=100_000, ge=1)
     """Transitions kept."""
     prioritized: bool = False
     """Draw transitions in proportion to their error, raised to `priority_exponent`."""
-    priority_exponent: float = Field(0.6, ge=0, le=1)
+    priority_exponent: float = Field(default=0.6, ge=0, le=1)
     """0 is uniform, and 1 is in full proportion."""
-    importance_start: float = Field(0.4, ge=0, le=1)
+    importance_start: float = Field(default=0.4, ge=0, le=1)
     """The exponent of the weights that correct for priorities. It rises to 1."""
-    importance_frames: Count = Field(1_000_000, ge=0)
+    importance_frames: Count = Field(default=1_000_000, ge=0)
     """Frames over which it rises, counted from `learning_starts`."""
-    learning_starts: Count = Field(5_000, ge=0)
+    learning_starts: Count = Field(default=5_000, ge=0)
     """Frames of random play before the first update (default: at most half of `frames`)."""
-    update_every: Count = Field(1, ge=1)
+    update_every: Count = Field(default=1, ge=1)
     """Frames between updates."""
     target_network: bool = True
     """Bootstrap from a delayed copy of the network."""
-    target_every: Count = Field(1_000, ge=1)
+    target_every: Count = Field(default=1_000, ge=1)
     """Updates between moves of the target network."""
-    target_tau: float = Field(1.0, gt=0, le=1)
+    target_tau: float = Field(default=1.0, gt=0, le=1)
     """How far the target moves towards the online network: 1 is a copy, less is a soft update."""
-    epsilon_start: float = Field(1.0, ge=0, le=1)
+    epsilon_start: float = Field(default=1.0, ge=0, le=1)
     """The share of random actions when learning starts."""
-    epsilon_end: float = Field(0.1, ge=0, le=1)
+    epsilon_end: float = Field(default=0.1, ge=0, le=1)
     """The share of random actions after `epsilon_frames`."""
-    epsilon_frames: Count = Field(100_000, ge=0)
+    epsilon_frames: Count = Field(default=100_000, ge=0)
     """Frames over which epsilon falls, counted from `learning_starts`."""
     ramp: Literal["linear", "exponential"] = "linear"
     """How epsilon and importance move. An exponential ramp's frames are its time constant."""
 
-    environments: Count = Field(32, ge=1, le=1024)
+    environments: Count = Field(default=32, ge=1, le=1024)
     """PPO: environments played side by side."""
     subprocesses: bool = False
     """PPO: give each environment a process. It pays only where a step is slow."""
-    rollout_steps: Count = Field(64, ge=1)
+    rollout_steps: Count = Field(default=64, ge=1)
     """PPO: steps of each environment in a rollout."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """PPO: the decay of generalised advantage estimation."""
-    clip: float = Field(0.2, gt=0, le=1)
+    clip: float = Field(default=0.2, gt=0, le=1)
     """PPO: how far from 1 the ratio of new to old probability still counts."""
-    value_weight: float = Field(0.5, ge=0)
+    value_weight: float = Field(default=0.5, ge=0)
     """PPO: the weight of the value loss."""
-    entropy_weight: float = Field(0.0, ge=0)
+    entropy_weight: float = Field(default=0.0, ge=0)
     """PPO: the weight of the entropy bonus."""
-    max_grad_norm: float = Field(0.5, gt=0)
+    max_grad_norm: float = Field(default=0.5, gt=0)
     """PPO: the norm to which a gradient is clipped."""
 
     score: Literal["validation", "training"] = "validation"
     """What the tracker is given: greedy validation episodes, or the smoothed training return."""
-    validate_every: Count = Field(25_000, ge=1)
+    validate_every: Count = Field(default=25_000, ge=1)
     """Frames between validations (default: scaled to `frames`)."""
-    validation_episodes: Count = Field(30, ge=1)
+    validation_episodes: Count = Field(default=30, ge=1)
     """The most episodes in a validation."""
-    validation_frames: Count = Field(7_500, ge=1)
+    validation_frames: Count = Field(default=7_500, ge=1)
     """Frames that a validation aims to stay under (default: 0.3 of `validate_every`)."""
-    score_every: Count = Field(1_000, ge=1)
+    score_every: Count = Field(default=1_000, ge=1)
     """Episodes between training scores (default: scaled to `frames`)."""
-    score_smoothing: float = Field(0.01, gt=0, le=1)
+    score_smoothing: float = Field(default=0.01, gt=0, le=1)
     """The weight of the latest episode in the smoothed training return."""
-    test_episodes: Count = Field(100, ge=1)
+    test_episodes: Count = Field(default=100, ge=1)
     """Episodes on which the exported policy is scored."""
     stop_when_complete: bool = False
     """End when the plan does, instead of training the kept network on to `frames`."""
     stop_at_threshold: bool = False
     """End when the plan is complete and a validation reaches the environment's threshold."""
 
-    checkpoint_every: Count = Field(500_000, ge=1)
+    checkpoint_every: Count = Field(default=500_000, ge=1)
     """Frames between checkpoints."""
-    checkpoint_seconds: float = Field(120, gt=0)
+    checkpoint_seconds: float = Field(default=120, gt=0)
     """Also checkpoint when this long has passed since the last one."""
     keep_checkpoints: bool = False
     """Keep every checkpoint, not only the latest and the one before it."""

@@ -1,11 +1,16 @@
+import random
+
 import numpy as np
 import pytest
 import torch
 
 import growrl
 from growrl.agents.environments import dimensions, make_environment
+from growrl.agents.episodes import EpisodeStream
 from growrl.agents.factory import build_network
+from growrl.agents.seeds import EpisodeSeeds
 from growrl.agents.shapes import build_student, shapes_within
+from growrl.agents.teaching import gather
 from growrl.cli import main
 from growrl.runs.scoring import score_policy
 
@@ -13,13 +18,17 @@ QUICK = ["--frames", "1500", "--rounds", "1", "--validation-episodes", "4"]
 
 
 def teacher_file(path, env_name, network):
-    """An untrained teacher with clear preferences, whose values are far from zero."""
+    """An untrained teacher whose values are far from zero. On CartPole it follows the pole."""
     env = make_environment(env_name)
     shape, _, actions = dimensions(env)
     net = build_network(network, shape, actions, seed=0)
-    last = [layer for layer in net.modules() if isinstance(layer, torch.nn.Linear)][-1]
-    last.weight.data *= 10
+    first, *_, last = [m for m in net.modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)]
     last.bias.data.fill_(5.0)
+    if env_name == "CartPole-v1":
+        first.weight.data[:2] = torch.tensor([[0, 0, -5.0, -1], [0, 0, 5, 1]])
+        first.bias.data[:2] = 0
+        last.weight.data[1] = last.weight.data[0]
+        last.weight.data[:, :2] = torch.eye(2)
     growrl.wrap(net, torch.tensor(env.reset(seed=0)[0][None]))
     info = {"env": env_name, "episode_limit": 30, "test": {"seed": 3, "episodes": 5}}
     growrl.export(net, path, info=info)
@@ -53,9 +62,10 @@ def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
     assert "Played 2,100 frames for teaching" in printed and "+ 1 dendrites" in printed
 
     teacher, student = map(growrl.runtime.load_policy, (source, out))
-    states = np.random.default_rng(0).normal(0, 0.05, (500, 4))
+    stream = EpisodeStream(make_environment("CartPole-v1", 30), EpisodeSeeds(9, "test"))
+    states = gather(teacher.act, stream, 2, 500, random.Random(0))
     taught, learned = teacher.q_values(states), student.q_values(states)
-    assert student.parameters <= 100
+    assert student.parameters <= 100 and 0.3 < taught.argmax(1).mean() < 0.7
     assert (taught.argmax(1) == learned.argmax(1)).mean() > 0.9
     assert np.abs(taught.max(1) - learned.max(1)).mean() < 0.1 < 3 < taught.mean()
     assert score_policy(out).result.mean == student.info["test"]["return_mean"]
