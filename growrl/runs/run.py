@@ -69,9 +69,9 @@ class Run:
                 self.checkpoint()
 
     def record(self, event: Mapping[str, Any]) -> None:
-        """Log `event`, with the frame and the phase and size that hold after it."""
+        """Log `event` with its frame. One validation's decisions each have a size of their own."""
         now = {"phase": self.parts.tracker.phase, "parameters": self._size.parameters}
-        line = {"frame": self.parts.agent.frame, **event, **now}
+        line = {"frame": self.parts.agent.frame, **now, **event}
         self._logs.event(line)
         self._observer.decided(line)
 
