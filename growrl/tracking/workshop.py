@@ -78,7 +78,12 @@ class Workshop:
         try:
             change = self._operate(order)
         except surgery.NothingToDoError as obstacle:
-            raise NothingToDoError(str(obstacle).rstrip(".")) from None
+            reason = str(obstacle).rstrip(".")
+            if (
+                order.limit != self._schedule.max_parameters
+            ):  # after its cut, the target is the limit
+                reason = reason.replace("max_parameters", "target_parameters")
+            raise NothingToDoError(reason) from None
         finally:
             self._own_work = False
         if not change.layers:

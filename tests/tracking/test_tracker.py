@@ -303,3 +303,10 @@ def test_a_network_has_one_tracker_and_its_copy_has_none():
     growrl.Tracker(run.net, growrl.Schedule(), optimizer=adamw)
     with pytest.raises(GrowrlError, match="newer tracker"):
         run.tracker.add_validation_score(1)
+
+
+def test_growth_that_the_target_leaves_no_room_for_names_that_setting():
+    run = Run(FORCED | {"plan": ["prune", "dendrites"], "target_parameters": 150})
+    run.force(1, 1)
+    reasons = [decision.reason for decision in run.tracker.decisions if decision.kind == "skip"]
+    assert len(reasons) == 1 and "target_parameters is 150" in reasons[0]
