@@ -10,6 +10,7 @@ from growrl.cli.parsing import Parser
 from growrl.cli.study import add_study_flags, conclude, prepare, running
 from growrl.cli.tables import print_table
 from growrl.runs.toml_files import blame
+from growrl.studies.report.wording import counted
 
 
 def configure(parser: Parser) -> None:
@@ -34,14 +35,17 @@ def run(arguments: argparse.Namespace) -> None:
         rows = [[name, str(dimension)] for name, dimension in search.space.dimensions.items()]
         print_table(["setting", "values"], rows, left=2)
         print(
-            f"\n{options.trials} trials, each of up to {len(search.cells)} runs and "
-            f"{search.frames:,} frames. Then {options.winners} winners on "
-            f"{len(spec.fresh_seeds)} fresh seeds."
+            f"\n{counted(options.trials, 'trial')}, each of up to "
+            f"{counted(len(search.cells), 'run')} and {search.frames:,} frames. Then "
+            f"{counted(options.winners, 'winner')} on "
+            f"{counted(len(spec.fresh_seeds), 'fresh seed')}."
         )
         return
     with (
         running(arguments, folder) as runner,
         open_ledger(folder, options, BelowMedian()) as ledger,
     ):
+        ledger.require_same(search.terms())
+        folder.keep_source(arguments.study)
         manifest = runner.drive(lambda: tune(search, runner, ledger))
     conclude(folder, manifest)

@@ -29,11 +29,11 @@ class Arm:
 
 def plan_arms(spec: SweepSpec, design: Design) -> list[Arm]:
     arms = []
-    for name, arm in spec.arms.items():
+    for name, given in spec.arms.items():
         with within(f"arm {name!r}"):
-            branch_at = spec.branch_at if arm.branch_at is None else arm.branch_at
-            treatment = Treatment(name, arm.settings, arm.size, branch_at)
-            arms.append(_checked(design, treatment, _some_of(spec.seeds, arm.seeds)))
+            branch_at = spec.branch_at if given.branch_at is None else given.branch_at
+            treatment = Treatment(name, given.settings, given.size, branch_at)
+            arms.append(_checked(design, treatment, _some_of(spec.seeds, given.seeds)))
     for arm in list(arms):
         for kind in spec.arms[arm.name].controls:
             with within(f"arm {arm.name!r}"):
@@ -86,7 +86,7 @@ def _control(spec: SweepSpec, design: Design, arm: Arm, kind: Control) -> Arm:
     sizes = {game: controls.promised_size(own) for game, own in settings.items()}
     for game, own in settings.items():
         size = sizes[game] or own.schedule.target_parameters
-        size = size or design.sizer(game).parameters(own.network)
+        size = size or design.sizer(own).parameters(own.network)
         if kind == "scratch":
             treatments = controls.scratch_grid(design, spec.scratch, own, name, size)
         else:

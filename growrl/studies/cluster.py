@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ except ImportError:
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.25
 _NEWS_SECONDS = 2.0
+_LARGE_TASK = "distributed.admin.large-graph-warning-threshold"
 _ONE_THREAD = "Runs cannot share a process. Start the Dask workers with --nthreads 1."
 
 
@@ -53,7 +54,9 @@ class ClusterWorkers:
             self._client.close()
             raise GrowrlError(f"--cluster: a worker has several threads. {_ONE_THREAD}")
         # A checkpoint in the task itself outlives any worker. Scattered data would not.
-        self._quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "4GB"})
+        self._opened = ExitStack()
+        self._opened.enter_context(dask.config.set({_LARGE_TASK: "4GB"}))
+        self._opened.callback(self._client.close)
         self._limit, self._workers, self._counted = limit, 0, -math.inf
         self._topic = f"growrl-{uuid.uuid4().hex}"
         self._frames: dict[str, int] = {}
@@ -97,8 +100,7 @@ class ClusterWorkers:
         return outcome  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self._client.close()
-        self._quiet.__exit__(None, None, None)
+        self._opened.close()
 
     def _require_scheduler(self) -> None:
         if self._client.status != "running":

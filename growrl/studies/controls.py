@@ -28,7 +28,7 @@ def without_dendrites(
     design: Design, arm: Treatment, settings: Settings, name: str, size: int
 ) -> Treatment:
     """`arm`, whose runs have `settings`, with `size` parameters spent on plain units instead."""
-    steps, sizer = settings.schedule.plan, design.sizer(settings.env)
+    steps, sizer = settings.schedule.plan, design.sizer(settings)
     if not _places(steps, {"dendrites"}):
         raise GrowrlError("controls: its plan has no dendrites step. Remove 'no-dendrites'.")
     plain = [step for step in steps if step.step != "dendrites" and step.prune_what == "units"]
@@ -64,7 +64,8 @@ def scratch_grid(
     design: Design, grid: ScratchSpec, settings: Settings, name: str, size: int
 ) -> list[Treatment]:
     """Plain networks of `size` parameters, at the frames of `settings`: one for each grid point."""
-    sizer, dense = design.sizer(settings.env), design.dense(settings.env, 0).settings
+    dense = design.dense(settings.env, 0).settings
+    sizer = design.sizer(dense)
     shapes = grid.shapes or _SHAPES.get(parse_network(dense.network).kind)
     if shapes is None:
         raise GrowrlError(
@@ -73,8 +74,8 @@ def scratch_grid(
     networks = dict.fromkeys(filter(None, (sizer.fit(shape, size) for shape in shapes)))
     if not networks:
         raise GrowrlError(
-            f"scratch.shapes: none can be scaled to {size:,} parameters. List conv or mlp shapes, "
-            "or raise the size."
+            f"scratch.shapes: none can be scaled to {size:,} parameters. List narrower ones, or "
+            "raise the size."
         )
     rates = grid.learning_rates or [dense.learning_rate * factor for factor in _RATE_FACTORS]
     return [

@@ -1,5 +1,6 @@
 """From a study's tables to jobs, and the check that each could start."""
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from growrl.studies.shapes import Sizer
 from growrl.studies.spec import StudySpec, within
 
 _STATIC = {"strategy": "static", "schedule": {"plan": [], "target_parameters": None}}
+_STRIDE = 100  # a run can pause at each multiple of this, if no rollout is under way
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Design:
     def __init__(self, spec: StudySpec, branch_frames: Iterable[int], *, local: bool) -> None:
         self.spec, self._local = spec, local
         self._branch_frames = sorted(set(branch_frames) - {0})
-        self._sizers: dict[str, Sizer] = {}
+        self._sizers: dict[tuple[str, bool], Sizer] = {}
         self._dense: dict[tuple[str, int], Job] = {}
         with within("settings"):
             resolve({"env": spec.games[0]}, spec.settings)
@@ -48,14 +50,16 @@ class Design:
             with within(f"game_settings.{game}"):
                 resolve(self.layers(Treatment(""), game))
 
-    def sizer(self, game: str) -> Sizer:
-        if game not in self._sizers:
+    def sizer(self, settings: Settings) -> Sizer:
+        key = settings.env, settings.dueling
+        if key not in self._sizers:
             with within("games"):
-                self._sizers[game] = Sizer(game)
-        return self._sizers[game]
+                self._sizers[key] = Sizer(settings.env, dueling=settings.dueling)
+        return self._sizers[key]
 
     def dense_parameters(self, game: str) -> int:
-        return self.sizer(game).parameters(self.dense(game, 0).settings.network)
+        settings = self.dense(game, 0).settings
+        return self.sizer(settings).parameters(settings.network)
 
     def layers(self, treatment: Treatment, game: str) -> dict[str, Any]:
         """Everything that the file says about `treatment` on `game`, as a settings file would."""
@@ -74,6 +78,7 @@ class Design:
             settings = resolve(self.layers(dense_treatment(), game), {"seed": seed})
             trunk = None
             for frame in (frame for frame in self._branch_frames if frame < settings.frames):
+                _require_pause(settings, frame)
                 label = _label(f"dense to frame {frame:,}", game, seed)
                 trunk = Job(settings, label, trunk, stop_at=frame)
             self._dense[game, seed] = Job(settings, _label("dense", game, seed), trunk)
@@ -105,11 +110,21 @@ class Design:
         """Raise what a run with `settings` would raise as it starts."""
         from growrl.runs.assembly import assemble, isolated_torch
 
-        self.sizer(settings.env)
+        self.sizer(settings)
         # A cluster's workers may have devices that this machine lacks.
         settings = settings if self._local else settings.replace(device="cpu")
         with isolated_torch(settings), closing(assemble(settings)):
             pass
+
+
+def _require_pause(settings: Settings, frame: int) -> None:
+    rollout = settings.frames_per_stretch
+    step = rollout if rollout >= _STRIDE else math.lcm(rollout, _STRIDE)
+    if frame % step:
+        raise GrowrlError(
+            f"branch_at: the dense run cannot stop at frame {frame:,}. Give a multiple of "
+            f"{step}, such as {max(1, round(frame / step)) * step}."
+        )
 
 
 def _label(name: str, game: str, seed: int) -> str:

@@ -70,20 +70,32 @@ class StudyFolder:
 
     @contextmanager
     def claimed(self, source: Path) -> Iterator[None]:
-        """Be the folder's only writer, and keep a copy of the study file `source` in it."""
+        """Be the folder's only writer, on behalf of the study file `source`."""
         if RunFolder(self.path).config.exists() and RunFolder(self.path).checkpoints():
             raise GrowrlError(f"{self.path} holds a single run. Give the study another --out.")
         text = source.read_bytes()
         if self.source.exists() and self.source.read_bytes() != text and not self._is_study():
             raise GrowrlError(f"{self.source} is another file. Give the study another --out.")
         with RunFolder(self.path).locked():
-            with suppress(FileNotFoundError, DamagedRecordError):
-                read_record(self.manifest, Manifest)  # a newer format must not be written over
             if not (self.path / ".gitignore").exists():
                 write_atomically(self.path / ".gitignore", _IGNORED)
-            if source.resolve() != self.source.resolve():
-                write_atomically(self.source, text)
             yield
+
+    def require_kind(self, *, tuning: bool) -> Manifest | None:
+        """The manifest so far. Refuses to write over a newer format, or another kind of study."""
+        try:
+            manifest = read_record(self.manifest, Manifest)
+        except (FileNotFoundError, NotADirectoryError, DamagedRecordError):
+            return None
+        if tuning != (manifest.tuning is not None):
+            kind = "a sweep" if tuning else "a tuning study"
+            raise GrowrlError(f"{self.path} holds {kind}. Give this one another --out.")
+        return manifest
+
+    def keep_source(self, source: Path) -> None:
+        """Copy the study file into the folder, once nothing can refuse it any more."""
+        if source.resolve() != self.source.resolve():
+            write_atomically(self.source, source.read_bytes())
 
     def _is_study(self) -> bool:
         return self.manifest.exists() or self.owner.exists()

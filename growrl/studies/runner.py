@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -95,7 +96,7 @@ class Runner:
         await self.advance(job, None)
         result = self.folder.result(job)
         if result is None:
-            raise RunFailedError(f"its result is gone from {self.folder.path}")
+            raise RunFailedError("its result is gone from the study folder")
         return result
 
     async def advance(self, job: Job, until: int | None) -> None:
@@ -127,8 +128,8 @@ class Runner:
         if job.origin and self.folder.frame(job) is None:
             try:
                 await self.advance(job.origin, None)
-            except RunFailedError:
-                raise RunFailedError("the dense run that it starts from failed") from None
+            except RunFailedError as error:
+                raise RunFailedError(f"the dense run that it starts from failed: {error}") from None
         await self._wait_for_worker(job)
         self.board.running.add(job.key)
         loop = asyncio.get_running_loop()
@@ -188,10 +189,15 @@ class Runner:
     def _conclude(self, job: Job, outcome: Outcome) -> Result:
         run = self.folder.run(job)
         if outcome.findings is None:
+            # The message goes into study.json, which must not name the folder.
+            error = str(outcome.error).replace(f"{self.folder.path.absolute()}{os.sep}", "")
             if outcome.details is None:
-                raise RunFailedError(outcome.error)
+                raise RunFailedError(error)
             write_atomically(run.path / "error.txt", outcome.details.encode())
-            raise RunFailedError(f"{outcome.error} (traceback in runs/{job.key}/error.txt)")
+            raise RunFailedError(f"{error} (traceback in runs/{job.key}/error.txt)")
+        if job.stop_at and self.folder.frame(job) != job.stop_at:
+            end = outcome.findings["summary"]["frames"]
+            raise RunFailedError(f"it ended at frame {end:,}. Lower branch_at.")
         try:
             result = Result(root=job.root, settings=job.identity, **outcome.findings)
         except ValueError:

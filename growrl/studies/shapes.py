@@ -9,20 +9,21 @@ from growrl.agents.names import NetworkName, parse_network
 
 
 class Sizer:
-    """Sizes of networks for one environment."""
+    """Sizes of policies for one environment. Of the heads, only a dueling one stays in a policy."""
 
-    def __init__(self, env: str) -> None:
+    def __init__(self, env: str, *, dueling: bool) -> None:
         from growrl.agents.environments import dimensions, make_environment
 
         with closing(make_environment(env)) as environment:
-            self.shape, _, self._actions = dimensions(environment)
+            self._shape, _, self._actions = dimensions(environment)
+        self._dueling = dueling
         self._counts: dict[str, int] = {}
 
     def parameters(self, network: str) -> int:
-        from growrl.agents.factory import build_network
+        from growrl.agents.factory import Heads, build_network
 
         if network not in self._counts:
-            net = build_network(network, self.shape, self._actions, seed=0)
+            net = build_network(network, self._shape, self._actions, 0, Heads(self._dueling))
             self._counts[network] = sum(weight.numel() for weight in net.parameters())
         return self._counts[network]
 

@@ -19,6 +19,7 @@ Control = Literal["dense", "no-dendrites", "scratch"]
 Spec = TypeVar("Spec", bound="StudySpec")
 
 _MOST_SEEDS = 10_000
+_FIRST_GRID_SEED = 1_000_000
 _LISTED_ABOVE = {"env": "games", "seed": "seeds"}
 
 
@@ -42,6 +43,10 @@ def read_seeds(value: Any, first: int = 0) -> tuple[int, ...]:
     if not all(0 <= seed < 2**32 for seed in seeds):
         raise GrowrlError("a seed must be from 0 to 2^32 - 1")
     return _distinct(tuple(seeds))
+
+
+def seeds_from(first: int) -> BeforeValidator:
+    return BeforeValidator(lambda value: read_seeds(value, first))
 
 
 def read_share(value: Any) -> float:
@@ -69,6 +74,12 @@ def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return values
 
 
+def _some(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not values:
+        raise GrowrlError("the list is empty. Give at least one, or leave the key out")
+    return values
+
+
 def _listed(value: Any) -> Any:
     """One value as a list of one, and "a, b" as two."""
     if isinstance(value, str) and not re.search(r"\d,\d", value):
@@ -78,6 +89,13 @@ def _listed(value: Any) -> Any:
 
 def _game(name: str) -> str:
     return short_name(environment_id(name))
+
+
+def _shape(name: str) -> str:
+    network = parse_network(name)
+    if network.kind not in ("conv", "mlp"):
+        raise GrowrlError(f"{name!r} cannot be scaled. List conv or mlp shapes, as in 'conv:4x32'")
+    return str(network)
 
 
 def _control(name: Any) -> str:
@@ -106,15 +124,13 @@ def _by_game(tables: Any) -> Any:
     return dict(zip(_distinct(tuple(map(_game, tables))), tables.values(), strict=True))
 
 
-Seeds = Annotated[tuple[int, ...], BeforeValidator(lambda value: read_seeds(value))]
 Share = Annotated[float, BeforeValidator(read_share)]
 Layer = Annotated[dict[str, Any], BeforeValidator(_layer)]
-# A run can stop at every hundredth frame, whatever its other settings.
-BranchFrame = Annotated[Count, Field(ge=0, multiple_of=100)]
+BranchFrame = Annotated[Count, Field(ge=0)]
 _Game = Annotated[str, AfterValidator(_game)]
-_Shape = Annotated[str, AfterValidator(lambda name: str(parse_network(name)))]
+_Shape = Annotated[str, AfterValidator(_shape)]
 _Rate = Annotated[float, Field(gt=0, le=10)]
-_LIST, _DISTINCT, _SOME = BeforeValidator(_listed), AfterValidator(_distinct), Field(min_length=1)
+_LIST, _DISTINCT, _SOME = BeforeValidator(_listed), AfterValidator(_distinct), AfterValidator(_some)
 
 
 class StudySpec(Options):
@@ -124,7 +140,7 @@ class StudySpec(Options):
     """The report's heading (none: the file's name)."""
     games: Annotated[tuple[_Game, ...], _LIST, _DISTINCT]
     """MinAtar games or Gymnasium ids."""
-    seeds: Seeds = (0, 1, 2, 3, 4)
+    seeds: Annotated[tuple[int, ...], seeds_from(0)] = (0, 1, 2, 3, 4)
     """A count, from seed 0 on, or a list."""
     branch_at: BranchFrame = 0
     """Runs start from the dense run's checkpoint of this frame; 0 is from scratch."""
@@ -170,8 +186,8 @@ class ScratchSpec(Options):
     """Proportions, each scaled to the arm's size (none: a few of the dense network's kind)."""
     learning_rates: Annotated[tuple[_Rate, ...], _LIST, _DISTINCT, _SOME] | None = None
     """The rates (none: the dense run's, and 2 and 4 times that)."""
-    grid_seeds: Seeds = (1_000_000,)
-    """The seeds on which the choice is made."""
+    grid_seeds: Annotated[tuple[int, ...], seeds_from(_FIRST_GRID_SEED)] = (_FIRST_GRID_SEED,)
+    """The seeds on which the choice is made: a count, from seed 1,000,000 on, or a list."""
     seeds: Any = None
     """The seeds of the chosen network: a list, or a count of the arm's (none: all of them)."""
 

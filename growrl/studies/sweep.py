@@ -25,8 +25,10 @@ class Sweep:
         self.arms = plan_arms(spec, self.design)
         self._jobs = {cell: self._known_job(*cell) for cell in self._cells()}
         self._entries = {
-            cell: Entry(arm=self.arms[cell[0]].name, game=cell[1], seed=cell[2], key=j and j.key)
-            for cell, j in self._jobs.items()
+            (place, game, seed): Entry(
+                arm=self.arms[place].name, game=game, seed=seed, key=job.key if job else None
+            )
+            for (place, game, seed), job in self._jobs.items()
         }
         self.manifest = Manifest(
             title=spec.title or "study",

@@ -112,6 +112,7 @@ def _validate_policy(settings: Settings, run: RunFolder) -> float | None:
     if read_policy(run.policy).graph is None:
         return None
     act, seeds = load_policy(run.policy).act, EpisodeSeeds(settings.seed, "validation")
-    with closing(make_environment(settings.env, settings.episode_limit)) as env:
+    env = make_environment(settings.env, settings.episode_limit, frame_skip=settings.frame_skip)
+    with closing(env):
         episodes = settings.validation_episodes
         return evaluate(act, env, seeds, episodes, first=_UNUSED_VALIDATION_EPISODE).mean

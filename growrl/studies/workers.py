@@ -16,6 +16,7 @@ from growrl.studies.work import Outcome, Task, perform
 
 _NEWS_SECONDS = 0.2
 _PAUSE = "pause"
+_SLOW_IMPORTS = ("growrl.runs.launch", "minatar.gym", "torch._dynamo")  # the last, by optimizers
 
 
 class WorkerDiedError(RuntimeError):
@@ -89,7 +90,7 @@ class LocalWorkers:
             if sys.platform == "linux":
                 # Torch is imported once, by a server that forks each worker.
                 context = multiprocessing.get_context("forkserver")
-                context.set_forkserver_preload(["growrl.runs.launch", "minatar.gym", __name__])
+                context.set_forkserver_preload([*_SLOW_IMPORTS, __name__])
             else:
                 context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()

@@ -22,6 +22,7 @@ _COLOURS = (INK, BLUE, RED, GREEN, "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "osD^vPX<>"
 _DASHES = ("-", "--", ":", "-.")
 _WIDTH = 11
+_APART = 0.015  # of a size axis
 
 
 @contextmanager
@@ -83,6 +84,21 @@ def size_axis(axes: Axes, *, share: bool = False) -> None:
     percent = FuncFormatter(lambda value, _: f"{100 * value:g}%")
     axes.xaxis.set_major_formatter(percent if share else EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def set_apart(sizes: Sequence[float]) -> list[float]:
+    """`sizes`, moved just enough to show each one. An arm and its controls are of one size."""
+    step = (2 * max(sizes) / min(sizes)) ** _APART
+    groups: list[list[int]] = []
+    for place in sorted(range(len(sizes)), key=sizes.__getitem__):
+        if not groups or sizes[place] > sizes[groups[-1][0]] * step:
+            groups.append([])
+        groups[-1].append(place)
+    moved = list(sizes)
+    for group in groups:
+        for rank, place in enumerate(sorted(group)):
+            moved[place] = sizes[group[len(group) // 2]] * step ** (rank - (len(group) - 1) / 2)
+    return moved
 
 
 def draw_front(axes: Axes, points: Sequence[tuple[float, float]]) -> Artist:

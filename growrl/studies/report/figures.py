@@ -25,7 +25,8 @@ def relative_returns(evidence: Evidence, comparisons: Comparisons) -> bytes:
     figure = drawing.new_figure(max(4.2, 0.32 * len(rows) + 1))
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     points = [(1.0, 1.0)]
-    left.plot(1, 1, **drawing.look(0))
+    sizes = iter(drawing.set_apart([1.0, *(c.size for _, c in rows if c)]))
+    left.plot(next(sizes), 1, **drawing.look(0))
     left.axhline(1, color=drawing.INK, linewidth=0.8, linestyle=":")
     right.axvline(0.5, color=drawing.INK, linewidth=0.8, linestyle=":")
     right.plot(0.5, 0, **drawing.look(0))
@@ -33,12 +34,13 @@ def relative_returns(evidence: Evidence, comparisons: Comparisons) -> bytes:
         if comparison:
             value, reach = _bar(comparison.overall, _LARGEST_RATIO)
             points.append((comparison.size, value))
-            left.errorbar(comparison.size, value, reach, capsize=3, **drawing.look(place))
+            left.errorbar(next(sizes), value, reach, capsize=3, **drawing.look(place))
             value, reach = _bar(comparison.improvement)
             right.errorbar(value, place, xerr=reach, capsize=3, **drawing.look(place))
     drawing.draw_front(left, points)
     drawing.size_axis(left, share=True)
-    left.set_ylim(bottom=min(0, left.get_ylim()[0]))
+    low, high = left.get_ylim()
+    left.set_ylim(min(low, 0.5), max(high, 1.1))
     left.set(xlabel="parameters, as a share of the baseline's", ylabel="relative test return (IQM)")
     right.set_yticks(range(len(rows)), list(map(drawing.short, evidence.arms)))
     right.set(xlabel="probability of improvement", xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5))
@@ -49,13 +51,15 @@ def return_against_size(evidence: Evidence) -> bytes:
     figure, cells = drawing.panels(len(evidence.games), len(evidence.arms) + 1)
     for game, cell in zip(evidence.games, cells, strict=True):
         axes, points, bars = figure.add_subplot(cell), [], []
-        for arm in evidence.arms_of(game):
+        arms = evidence.arms_of(game)
+        means = [evidence.parameters(arm, game) for arm in arms]
+        for arm, mean, at in zip(arms, means, drawing.set_apart(means), strict=True):
             look, returns = drawing.look(evidence.arms.index(arm)), evidence.returns(arm, game)
-            sizes = [result.summary.parameters for result in evidence.runs(arm, game).values()]
+            sizes = [r.summary.parameters * at / mean for r in evidence.runs(arm, game).values()]
             axes.plot(sizes, returns, linestyle="", markersize=3, alpha=0.35, **look)
             value, reach = _bar(mean_interval(returns))
-            points.append((evidence.parameters(arm, game), value))
-            bars.append((*points[-1], reach, look))
+            points.append((mean, value))
+            bars.append((at, value, reach, look))
         low, high = axes.get_ylim()  # of the seeds: the interval of two would dwarf them
         for size, value, reach, look in bars:
             axes.errorbar(size, value, reach, capsize=3, elinewidth=1, **look)

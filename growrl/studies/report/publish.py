@@ -36,7 +36,7 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
             blocks += sections.comparison_sections(evidence, comparisons)
         for number, (title, tuning) in enumerate(evidence.tunings, 1):
             file = "tuning.png" if number == 1 else f"tuning-{number}.png"
-            blocks += tuning_section(title, tuning, file)
+            blocks += tuning_section(None if title == evidence.title else title, tuning, file)
     blocks += sections.method() if evidence.results else []
     files = {
         _PAGE: as_html(evidence.title, blocks).encode(),

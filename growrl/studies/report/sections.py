@@ -9,6 +9,7 @@ from growrl.studies.report.comparisons import Comparison, Comparisons, verdict
 from growrl.studies.report.document import Block, Heading, Picture, Table
 from growrl.studies.report.evidence import Evidence
 
+_APART = "Arms of about one size are set side by side."
 _METHOD = (
     "A run's return is the mean over its test episodes, on which nothing was chosen. Brackets hold "
     "95% intervals over seeds: Student's for a mean, and Fieller's for a game's ratio of means.",
@@ -27,10 +28,13 @@ def scope(evidence: Evidence) -> str:
     """What was run, in a sentence or two."""
     summaries = [run.summary for runs in evidence.results.values() for run in runs.values()]
     seeds = wording.span(len(runs) for runs in evidence.results.values())
+    fresh = " Tuned arms ran on seeds that no trial used." if evidence.tunings else ""
     return (
-        f"{len(summaries):,} runs on {', '.join(evidence.games)}. Seeds for each arm and game: "
-        f"{seeds}. Frames a run: {wording.span(s.frames for s in summaries)}, those before a "
-        f"branch included. Test episodes a run: {wording.span(s.test_episodes for s in summaries)}."
+        f"{wording.counted(len(summaries), 'run')} on {', '.join(evidence.games)}. "
+        f"Seeds for each arm and game: {seeds}. "
+        f"Frames a run: {wording.span(s.frames for s in summaries)}, those before a branch "
+        f"included. Test episodes a run: {wording.span(s.test_episodes for s in summaries)}."
+        f"{fresh}"
     )
 
 
@@ -48,14 +52,15 @@ def comparison_sections(evidence: Evidence, comparisons: Comparisons) -> Iterato
         yield Picture(
             "relative.png",
             figures.relative_returns(evidence, comparisons),
-            "Across games, with 95% intervals. The grey line is the Pareto front.",
+            f"Across games, with 95% intervals. The grey line is the Pareto front. {_APART}",
         )
     yield from _controls(evidence, comparisons)
     yield Heading("Return against size")
     yield Picture(
         "size.png",
         figures.return_against_size(evidence),
-        "Means over seeds with 95% intervals, which the frame may cut. Faint marks are runs.",
+        "Means over seeds with 95% intervals, which the frame may cut. Faint marks are runs. "
+        + _APART,
     )
     yield Heading("Learning curves")
     yield Picture(

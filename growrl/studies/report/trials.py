@@ -13,16 +13,18 @@ from growrl.studies.report.cautions import some
 from growrl.studies.report.document import Block, Cautions, Heading, Picture, Table
 
 _BEST_SHOWN = 10
+_WINNER = "*"
 _ENOUGH_TRIALS = 20
+_STATES = {"pruned": "stopped early"}  # Optuna's word means something else here
 
 
-def tuning_section(title: str, tuning: Tuning, file: str) -> Iterator[Block]:
-    states = Counter(trial.state for trial in tuning.trials)
+def tuning_section(title: str | None, tuning: Tuning, file: str) -> Iterator[Block]:
+    states = Counter(_STATES.get(trial.state, trial.state) for trial in tuning.trials)
     scored = [(t.score, t) for t in tuning.trials if t.state == "complete" and t.score is not None]
-    yield Heading(f"Tuning: {title}")
+    yield Heading(f"Tuning: {title}" if title else "Tuning")
     yield (
         f"Trials: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}. "
-        f"A score is {tuning.measure}, on seeds {wording.seed_list(tuning.seeds)}. The best of "
+        f"A score is {tuning.measure}. Seeds: {wording.seed_list(tuning.seeds)}. The best of "
         "many noisy scores is too high: quote the winners' test returns on fresh seeds instead."
     )
     notes = []
@@ -43,14 +45,19 @@ def tuning_section(title: str, tuning: Tuning, file: str) -> Iterator[Block]:
     ranked = sorted(scored, key=lambda pair: (pair[1].number not in tuning.winners, -pair[0]))
     rows = [
         [
-            f"{trial.number}{' (winner)' if trial.number in tuning.winners else ''}",
+            f"{trial.number}{_WINNER if trial.number in tuning.winners else ''}",
             f"{score:.3f}",
             f"{trial.parameters or 0:,.0f}",
-            "; ".join(f"{key} = {_plain(value)}" for key, value in trial.settings.items()),
+            "; ".join(f"{_name(key)}={_plain(value)}" for key, value in trial.settings.items()),
         ]
         for score, trial in ranked[: max(_BEST_SHOWN, len(tuning.winners))]
     ]
-    yield Table(["trial", "score", "parameters", "settings"], rows, text=(-1,))
+    yield f"The best trials. Those with {_WINNER} are the winners."
+    yield Table(["trial", "score", "parameters", "settings"], rows, text=(0, -1))
+
+
+def _name(setting: str) -> str:
+    return setting.removeprefix("schedule.")
 
 
 def _plain(value: object) -> str:
@@ -82,7 +89,8 @@ def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
         front.set(title="Pareto front", xlabel="parameters")
     if tuning.importances:
         bars = next(axes)
-        bars.barh(list(tuning.importances), list(tuning.importances.values()), color=drawing.BLUE)
+        names = list(map(_name, tuning.importances))
+        bars.barh(names, list(tuning.importances.values()), color=drawing.BLUE)
         bars.invert_yaxis()
         bars.set(title="Importances")
     return drawing.png(figure)

@@ -10,6 +10,7 @@ from typing import Any
 
 import optuna
 from optuna.exceptions import ExperimentalWarning, OptunaError, UpdateFinishedTrialError
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
 
@@ -23,6 +24,10 @@ from growrl.studies.tuning.plan import TuneOptions
 HEARTBEAT_SECONDS = 30.0
 _GRACE_SECONDS = 300.0  # far more than clocks on a cluster differ
 _OPENING_TRIES = 5
+_DIRECTIONS = {
+    "return": [StudyDirection.MAXIMIZE],
+    "pareto": [StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE],
+}
 _FEWEST_FOR_IMPORTANCES = 5
 
 
@@ -108,6 +113,13 @@ class Ledger:
 def open_ledger(
     folder: StudyFolder, options: TuneOptions, pruner: optuna.pruners.BasePruner
 ) -> Iterator[Ledger]:
+    earlier = folder.require_kind(tuning=True)
+    trials = earlier.tuning.trials if earlier and earlier.tuning else []
+    if trials and options.storage is None and not folder.database.exists():
+        raise GrowrlError(
+            f"{folder.path} records trials whose storage is not there, and a new search would "
+            f"replace them. Put {folder.database.name} back, or give --storage or another --out."
+        )
     if not folder.owner.exists():
         write_atomically(folder.owner, uuid.uuid4().hex.encode())
     verbosity = optuna.logging.get_verbosity()
@@ -119,7 +131,7 @@ def open_ledger(
             study = optuna.create_study(
                 storage=storage,
                 study_name=options.name,
-                directions=["maximize", "minimize"][: 1 + (options.objective == "pareto")],
+                directions=_DIRECTIONS[options.objective],
                 pruner=pruner,
                 load_if_exists=True,
             )

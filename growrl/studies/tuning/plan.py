@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from growrl.errors import GrowrlError
 from growrl.options import Count, Options
 from growrl.runs.toml_files import blame, read_settings
-from growrl.studies.spec import Seeds, Share, StudySpec, build, read_seeds
+from growrl.studies.spec import Share, StudySpec, build, read_seeds, seeds_from
+
+# Apart from a sweep's seeds, so that a later sweep is a fair test of what is found.
+_FIRST_SEED = 1000
 
 
 class TuneOptions(Options):
@@ -19,28 +22,27 @@ class TuneOptions(Options):
     """The best return, or the front of return against parameters."""
     size: Share | None = None
     """The parameter budget, as a share of each game's dense network."""
-    trials: Count = Field(40, ge=1, le=100_000)
+    trials: Count = Field(default=40, ge=1, le=100_000)
     """Trials in all, those of earlier and concurrent processes included."""
     default_space: bool = True
     """Search the phase schedule, beside whatever [space] lists."""
     stop_early: bool = True
     """Stop trials that fall below the median. A Pareto search stops none."""
-    winners: Count = Field(3, ge=0, le=100)
+    winners: Count = Field(default=3, ge=0, le=100)
     """Trials that are run again on fresh seeds, and written as settings files."""
     fresh_seeds: Any = 5
     """A list, or a count of those after the tuning seeds."""
-    sampler_seed: Count = Field(0, ge=0, lt=2**32)
+    sampler_seed: Count = Field(default=0, ge=0, lt=2**32)
     """Fixes the sampler's draws."""
     storage: str | None = None
     """An Optuna storage URL (none: optuna.db in the study folder)."""
-    name: str = Field("growrl", min_length=1, max_length=512)
+    name: str = Field(default="growrl", min_length=1, max_length=512)
     """The study's name in the storage."""
 
 
 class TuneSpec(StudySpec):
-    # Not a sweep's default seeds, so that a later sweep is a fair test of what is found.
-    seeds: Seeds = (1000, 1001)
-    """The seeds of every trial: a count, from seed 0 on, or a list."""
+    seeds: Annotated[tuple[int, ...], seeds_from(_FIRST_SEED)] = (_FIRST_SEED, _FIRST_SEED + 1)
+    """The seeds of every trial: a count, from seed 1000 on, or a list."""
     tune: TuneOptions = TuneOptions()
     space: dict[str, Any] = Field(default_factory=dict)
     """By setting: a list of choices, or a table with `low` and `high`."""

@@ -14,6 +14,7 @@ from growrl.errors import GrowrlError, StoppedError
 from growrl.studies.design import Design, Treatment
 from growrl.studies.intervals import relative
 from growrl.studies.records import Manifest, Tuning, write_record
+from growrl.studies.report.wording import span
 from growrl.studies.runner import RunFailedError, Runner, settle
 from growrl.studies.tuning import stopping
 from growrl.studies.tuning.ledger import HEARTBEAT_SECONDS, Ledger
@@ -37,7 +38,6 @@ class Search:
 
     async def run(self, runner: Runner, ledger: Ledger) -> None:
         """Run trials until the study has its number, and none is running anywhere."""
-        ledger.require_same(self._terms())
         ledger.reclaim(starting=True)
         self._save(runner, ledger)
         self._foresee(runner, ledger)
@@ -76,16 +76,18 @@ class Search:
     def describe(self, ledger: Ledger, winners: list[int]) -> Tuning:
         several = len(self.spec.games) > 1
         measure = "mean validation return" + (" relative to the dense run's" if several else "")
+        frames = span(self.design.job(self.space.default, *c).settings.frames for c in self.cells)
         return Tuning(
             objective=self.spec.tune.objective,
-            measure=f"the {measure} on {', '.join(self.spec.games)}",
+            measure=f"the {measure} on {', '.join(self.spec.games)}, after {frames} frames",
             seeds=list(self.spec.seeds),
             trials=ledger.records(),
             importances=ledger.importances(),
             winners=winners,
         )
 
-    def _terms(self) -> dict[str, object]:
+    def terms(self) -> dict[str, object]:
+        """What all trials of one study must have in common."""
         default, dimensions = self.space.default, self.space.dimensions
         return {
             "objective": self.spec.tune.objective,

@@ -99,7 +99,8 @@ def _rematch(search: Search, winners: list[Treatment]) -> Sweep:
         for arm in (dense_treatment(), *rivals.values(), *winners)
     }
     shared = {key: getattr(spec, key) for key in StudySpec.model_fields}
-    sweep = Sweep(SweepSpec(**shared | {"seeds": spec.fresh_seeds}, arms=arms), local=search.local)
+    shared["seeds"] = spec.fresh_seeds
+    sweep = Sweep(SweepSpec(**shared, arms=arms), local=search.local)
     for arm in sweep.arms:
         if arm.name in rivals:
             arm.record.controls["default"] = rivals[arm.name].name
