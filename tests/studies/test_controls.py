@@ -1,0 +1,109 @@
+"""The dense network, the same pipeline without dendrites, and a plain network from scratch."""
+
+import pytest
+
+from growrl.studies.spec import read_sweep
+from growrl.studies.sweep import Sweep
+from tests.studies.helpers import FIXED, SETTINGS, manifest, results, study
+
+GAME = "CartPole-v1"
+HEAD = f'games = "{GAME}"\nseeds = 1\n{SETTINGS}'
+
+
+def planned(tmp_path, text):
+    """By arm, the settings of its first run."""
+    (tmp_path / "study.toml").write_text(text)
+    listing = Sweep(read_sweep(tmp_path / "study.toml")).listing()
+    return {entry.arm: job and job.settings for entry, job in reversed(listing)}
+
+
+def steps(settings):
+    return [step["step"] for step in settings["schedule"]["plan"]]
+
+
+def test_the_arm_names_its_controls(swept):
+    assert manifest(swept[0]).baseline == "dense"
+    assert manifest(swept[0]).arms[0].controls == {
+        "dense": "dense",
+        "no-dendrites": "grown, no dendrites",
+        "scratch": "grown, scratch",
+    }
+
+
+def test_dense_is_never_restructured(swept):
+    dense = results(swept[0])["dense", GAME, 0]
+    assert (dense["summary"]["parameters"], dense["marks"]) == (114, [])
+
+
+def test_no_dendrites_differs_in_its_plan_alone(swept):
+    found = results(swept[0])
+    arm, control = found["grown", GAME, 0], found["grown, no dendrites", GAME, 0]
+    assert (steps(arm["settings"]), steps(control["settings"])) == (
+        ["dendrites", "prune"],
+        ["prune"],
+    )
+    assert "dendrites" in [name for _, name in arm["marks"]]
+    assert [name for _, name in control["marks"]] == ["prune"]
+    assert arm["summary"]["parameters"] <= 57
+    assert control["summary"]["parameters"] == 51  # seven units; eight would be 58
+    del arm["settings"]["schedule"]["plan"], control["settings"]["schedule"]["plan"]
+    assert arm["settings"] == control["settings"]
+
+
+def test_scratch_is_the_best_of_its_grid_on_other_seeds(swept):
+    folder, ended = swept
+    grid = manifest(folder).grid
+    # mlp:4x4 has 50 parameters, and mlp:4x5 has 57.
+    assert {(point.network, point.learning_rate) for point in grid} == {
+        (network, rate) for network in ("mlp:7", "mlp:4x5") for rate in (1e-5, 0.01)
+    }
+    (chosen,) = (point for point in grid if point.chosen)
+    assert chosen.validation_return == max(point.validation_return for point in grid)
+    assert len({point.validation_return for point in grid}) > 1
+    assert [task.settings["seed"] for task in ended.tasks].count(1_000_000) == 4
+    for seed in (0, 1):
+        run = results(folder)["grown, scratch", GAME, seed]
+        settings = run["settings"]
+        assert settings["network"] == chosen.network
+        assert settings["learning_rate"] == chosen.learning_rate
+        assert (steps(settings), run["summary"]["branched_at"]) == ([], None)
+
+
+def test_controls_take_the_size_that_a_growing_arm_ends_at(out):
+    text = f"""{HEAD}[arms.grown]
+    schedule.plan = [{{ step = "distill", network = "mlp:4", distill_steps = 5 }}, "dendrites"]
+    schedule.distill_states = 256
+    controls = "no-dendrites, scratch"
+    {FIXED}
+    [scratch]
+    shapes = "mlp:8"
+    learning_rates = 0.01
+    """
+    assert study("sweep", out, text).status == 0
+    size, *controls = (run["summary"]["parameters"] for run in results(out).values())
+    assert controls == [2 + (size - 2) // 7 * 7] * 2
+
+
+def test_dense_gets_the_frames_of_a_longer_arm(tmp_path):
+    found = planned(tmp_path, f'{HEAD}[arms.long]\nframes = 2000\ngamma = 0.5\ncontrols = "dense"')
+    control = found["dense, 2,000 frames"]
+    assert control.frames == 2000
+    assert control.gamma != 0.5
+
+
+def test_an_arm_that_is_the_dense_run_serves_as_the_control(tmp_path):
+    text = f'{HEAD}[arms.plain]\n[arms.other]\ngamma = 0.5\ncontrols = "dense"'
+    assert set(planned(tmp_path, text)) == {"plain", "other"}
+
+
+def test_a_control_does_not_take_over_a_name(tmp_path):
+    text = f'{HEAD}[arms.dense]\ngamma = 0.5\ncontrols = "dense"'
+    assert set(planned(tmp_path, text)) == {"dense", "dense (control)"}
+
+
+@pytest.mark.parametrize(
+    ("extra", "target"), [("", 57), ("noisy = true", 57), ("dueling = true", (114 + 17) // 2)]
+)
+def test_size_is_a_share_of_the_dense_policy(tmp_path, extra, target):
+    found = planned(tmp_path, f'{HEAD}{extra}\n[arms.half]\nsize = "50%"')
+    assert found["half"].schedule.target_parameters == target

@@ -1,0 +1,174 @@
+"""What a report says, on made-up results whose answers are known."""
+
+import re
+from html.parser import HTMLParser
+
+import pytest
+from PIL import Image
+
+from growrl.studies.report.cautions import cautions
+from growrl.studies.report.comparisons import compare_all
+from growrl.studies.report.drawing import set_apart
+from growrl.studies.report.evidence import gather
+from tests.studies.helpers import command, made_up, sheet
+
+DENSE = {"breakout": [10, 12, 8, 11, 9], "freeway": [50, 40, 60, 55, 45]}
+HALF = {game: [score / 2 for score in scores] for game, scores in DENSE.items()}
+SHUFFLED = {game: scores[::-1] for game, scores in DENSE.items()}
+NAMES = ["<script>alert(1)</script>", "=SUM(A1,B1)", 'a|b *c* [d](e) "é" $x^$', "_under"]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """The report's folder, and what the command printed."""
+    arms = {"dense": DENSE, "half": HALF, "same": SHUFFLED} | dict.fromkeys(NAMES, HALF)
+    controls = {"half": {"no-dendrites": "same"}}
+    folder = made_up(tmp_path_factory.mktemp("study"), arms, paired=["half"], controls=controls)
+    ended = command("report", folder)
+    assert ended.status == 0, ended.text
+    return folder / "report", ended.text
+
+
+def test_the_page_needs_no_other_file(report):
+    tags = Page(report[0] / "report.html").tags
+    links = [value for _, own in tags for key, value in own.items() if key in ("src", "href")]
+    assert len(links) == 3
+    assert all(link.startswith("data:image/png;base64,") for link in links)
+    for name in ("relative", "size", "curves"):
+        assert f"]({name}.png)" in (report[0] / "report.md").read_text(encoding="utf-8")
+        with Image.open(report[0] / f"{name}.png") as picture:
+            assert picture.width > 1000
+
+
+def test_it_states_seeds_frames_and_verdicts(report):
+    text = (report[0] / "report.md").read_text(encoding="utf-8")
+    assert "Seeds for each arm and game: 5. Frames a run: 1,000" in text
+    assert "| half | 50.0% | 5, paired | 0.50 [0.50, 0.50] | 0.00 [0.00, 0.00] | lower |" in text
+    assert re.search(r"\| same \| 25.0% \| 5, unpaired \| 1.00 .* no detectable difference", text)
+    assert "| dense | 0-4 | 1,000 | 64,000 | 64,000 | 10.00 [8.04, 11.96] |" in text
+    assert re.search(r"\| half \| same \| all \(IQM\) \| 200% \|.*\| lower \|", text)
+    assert "no detectable difference" in report[1]
+
+
+def test_the_sheets_hold_the_numbers(report):
+    runs = sheet(report[0] / "runs.csv")
+    assert len(runs) == 70
+    assert [float(row["test_return_mean"]) for row in runs[:5]] == DENSE["breakout"]
+    rows = sheet(report[0] / "comparisons.csv")
+    half = [row for row in rows if (row["arm"], row["reference"]) == ("half", "dense")]
+    assert [float(row["value"]) for row in half] == [0.5, 0, 0.5, 0.5, 0.5]
+
+
+def test_arm_names_stay_text(report):
+    page = Page(report[0] / "report.html")
+    assert set(NAMES) <= set(page.texts)
+    assert "script" not in [tag for tag, _ in page.tags]
+
+    markdown = (report[0] / "report.md").read_text(encoding="utf-8")
+    assert r"| \<script\>alert(1)\</script\> |" in markdown
+    assert r'| a\|b \*c\* [d\](e) "é" \$x^\$ |' in markdown
+    assert r"| \_under |" in markdown
+
+    for file in ("runs.csv", "comparisons.csv"):
+        arms = list(dict.fromkeys(row["arm"] for row in sheet(report[0] / file)))
+        assert arms[-4:] == [NAMES[0], "'=SUM(A1,B1)", *NAMES[2:]]
+
+
+def test_only_arms_of_one_size_are_set_apart():
+    first, second, alone = set_apart([1000, 1000, 100_000])
+    assert 900 < first < 1000 < second < 1100
+    assert alone == 100_000
+
+
+def test_an_even_study_has_no_cautions(tmp_path):
+    assert cautions(gather([made_up(tmp_path, {"dense": DENSE, "half": HALF})])) == []
+
+
+@pytest.mark.parametrize(
+    ("arm", "options", "caution"),
+    [
+        ({"breakout": [1, 2]}, {}, "Fewer than 5 seeds a game: arm (2)"),
+        (HALF, {"changes": {"arm": {"frames": 2000}}}, "frames: 1,000 (dense) against 2,000 (arm)"),
+        (HALF, {"changes": {"arm": {"test_episodes": 10}}}, "differ in test episodes"),
+        (HALF, {"changes": {"arm": {"versions": {"minatar": "9"}}}}, "differ in MinAtar version"),
+        (HALF, {"controls": {"dense": {"scratch": "arm"}}}, "not the size of dense: 50% on"),
+        ({"asterix": [1] * 5}, {}, "dense has no result on asterix"),
+    ],
+)
+def test_cautions(tmp_path, arm, options, caution):
+    (found,) = cautions(gather([made_up(tmp_path, {"dense": DENSE, "arm": arm}, **options)]))
+    assert caution in found
+
+
+@pytest.mark.parametrize(("setting", "value"), [("episode_limit", 50), ("frame_skip", 4)])
+def test_other_episodes_are_another_protocol(tmp_path, setting, value):
+    evidence = gather([made_up(tmp_path, {"dense": DENSE, "half": HALF})])
+    evidence.runs("half", "freeway")[0].settings[setting] = value
+    (found,) = cautions(evidence)
+    assert f"Runs on freeway differ in {setting.replace('_', ' ')}" in found
+
+
+def test_one_seed_and_returns_of_zero_give_no_verdict(tmp_path):
+    ended = command("report", made_up(tmp_path, {"dense": {"pong": [0]}, "arm": {"pong": [3]}}))
+    assert ended.status == 0
+    assert "too few seeds" in ended.text
+    assert "zero or less" in ended.text
+
+
+def test_folders_merge_as_if_they_were_one(tmp_path):
+    def part(name, seeds):
+        arms = {"dense": DENSE, "half": HALF}
+        cut = {arm: {game: own[seeds] for game, own in arms[arm].items()} for arm in arms}
+        return made_up(tmp_path / name, cut, paired=["half"], first_seed=seeds.start)
+
+    parts = [part("a", slice(0, 3)), part("b", slice(2, 5))]  # both have seed 2
+    assert "Give --out" in command("report", *parts).text
+    assert command("report", *parts, "--out", tmp_path / "merged").status == 0
+    assert len(sheet(tmp_path / "merged/runs.csv")) == 20
+    merged, whole = gather(parts), gather([part("whole", slice(0, 5))])
+    assert merged.results == whole.results
+    assert compare_all(merged)["half", "dense"].pairing == "paired"
+
+
+def test_one_name_for_other_settings_is_kept_apart(tmp_path):
+    first = made_up(tmp_path / "a", {"dense": DENSE, "half": HALF})
+    second = made_up(tmp_path / "b", {"dense": DENSE, "half": HALF}, changes={"half": {"macs": 1}})
+    evidence = gather([first, second])
+    assert evidence.arms == ["dense", "half", "half (b)"]
+    assert "has other settings in b" in cautions(evidence)[0]
+
+
+def test_another_baseline(tmp_path):
+    folder = made_up(tmp_path, {"dense": DENSE, "half": HALF}, paired=["half"])
+    assert compare_all(gather([folder], "half"))["dense", "half"].overall == (2, 2, 2)
+    assert "Did you mean 'half'?" in command("report", folder, "--baseline", "hlaf").text
+
+
+def test_missing_and_damaged_results_are_named(tmp_path):
+    folder = made_up(tmp_path, {"dense": DENSE})
+    (folder / "results/breakout-0-0.json").unlink()
+    (folder / "results/freeway-0-0.json").write_text("{")
+    found = " ".join(cautions(gather([folder])))
+    assert "1 of 10 runs have not finished" in found
+    assert "results/freeway-0-0.json is damaged" in found
+
+
+def test_other_folders_and_files_are_refused(tmp_path):
+    assert "holds no study" in command("report", tmp_path).text
+    (tmp_path / "runs.csv").write_text("mine")
+    folder = made_up(tmp_path / "study", {"dense": {"breakout": [1]}})
+    assert command("report", folder, "--out", tmp_path).status == 2
+    assert (tmp_path / "runs.csv").read_text() == "mine"

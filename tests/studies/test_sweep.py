@@ -1,0 +1,195 @@
+"""Skipping, resuming, adding, failing and branching."""
+
+import json
+import os
+import shutil
+import signal
+
+from growrl.studies.board import Board
+from growrl.studies.folder import StudyFolder
+from growrl.studies.spec import read_sweep
+from growrl.studies.sweep import Sweep
+from tests.studies.helpers import (
+    BRITTLE,
+    SETTINGS,
+    SWEEP,
+    WAIT_FOR_PAUSE,
+    growrl,
+    manifest,
+    policies,
+    results,
+    sheet,
+    study,
+)
+
+GAME = "CartPole-v1"
+ARMS = ["grown", "dense", "grown, no dendrites", "grown, scratch"]
+PLAIN = f'games = "{GAME}"\nseeds = 1\n{SETTINGS}'
+
+
+def test_every_cell_is_run_once(swept):
+    folder, ended = swept
+    assert list(results(folder)) == [(arm, GAME, seed) for arm in ARMS for seed in (0, 1)]
+    # Eight cells, two trunks and four grid points.
+    assert len({task.out for task in ended.tasks}) == len(ended.tasks) == 14
+    assert "8 of 8 runs have finished" in ended.text
+
+
+def test_arms_branch_from_the_dense_run_of_their_seed(swept):
+    found = results(swept[0])
+    for seed in (0, 1):
+        grown, dense, plain, scratch = (found[arm, GAME, seed] for arm in ARMS)
+        assert grown["root"] == plain["root"] == dense["root"] != scratch["root"]
+        assert [run["summary"]["branched_at"] for run in (grown, dense)] == [300, None]
+        assert grown["curve"][:4] == dense["curve"][:4]
+        assert grown["curve"][3][0] == 300
+        assert {run["summary"]["frames"] for run in (grown, dense, plain, scratch)} == {800}
+    assert found["dense", GAME, 0]["root"] != found["dense", GAME, 1]["root"]
+
+
+def test_dry_run_lists_the_runs_and_writes_nothing(out):
+    ended = study("sweep", out, SWEEP, "--dry-run")
+    assert (ended.status, ended.tasks, out.exists()) == (0, [], False)
+    assert ended.text.count("to do") == 12
+    # Two trunks of 300 frames, six branches of 500, and four grid points of 800.
+    assert "To do: 12 runs of 6,800 frames in all, and 2 sized by other runs." in ended.text
+
+
+def test_again_runs_nothing_even_under_other_names(swept, copy):
+    ended = study("sweep", copy, SWEEP.replace("arms.grown", "arms.renamed"))
+    assert (ended.status, ended.tasks) == (0, [])
+    assert list(results(copy).values()) == list(results(swept[0]).values())
+
+
+def test_a_new_seed_and_a_new_arm_run_alone(copy):
+    more = SWEEP.replace("seeds = 2", "seeds = 3").replace("[scratch]", "[scratch]\nseeds = 2")
+    ended = study("sweep", copy, more + "[arms.faster]\nlearning_rate = 0.02\nseeds = 1")
+    ran = sorted((task.settings["seed"], task.settings["learning_rate"]) for task in ended.tasks)
+    assert ran == [(0, 0.02), *[(2, 0.004)] * 4]  # the trunk, and three arms on it
+    assert len(results(copy)) == 12
+
+
+def test_an_interrupted_sweep_resumes_to_the_same_result(swept, out):
+    def interrupt(task, frame):
+        if task.checkpoint and frame == 500:
+            os.kill(os.getpid(), signal.SIGINT)
+            return WAIT_FOR_PAUSE
+
+    text = SWEEP.replace("seeds = 2", "seeds = 1").replace(', "scratch"]', "]")
+    ended = study("sweep", out, text, hook=interrupt)
+    assert ended.status == 130
+    assert "Run the same command" in ended.text
+    assert "at frame 500" in study("sweep", out, text, "--dry-run").text
+
+    frames = {}
+    again = study("sweep", out, text, hook=lambda task, at: frames.setdefault(task.out, at))
+    assert again.status == 0
+    assert 500 < frames[ended.tasks[-1].out] <= 600
+    assert len(results(out)) == 3
+    assert results(out).items() <= results(swept[0]).items()
+    assert policies(out).items() <= policies(swept[0]).items()
+
+
+def test_a_failed_run_is_reported_and_tried_again(out):
+    text = f'{PLAIN}[arms.brittle]\nnetwork = "{BRITTLE}"\n[arms.dense]\n'
+    (out.parent / "broken").touch()
+    ended = study("sweep", out, text)
+    assert ended.status == 1
+    assert f"Failed: brittle, {GAME}, seed 0: ZeroDivisionError: the network broke" in ended.text
+    assert list(results(out)) == [("dense", GAME, 0)]
+    assert "parts.py" in next(out.glob("runs/*/error.txt")).read_text()
+    assert "1 of 2 runs failed" in growrl("report", out).text
+    assert [row["state"] for row in sheet(out / "report/runs.csv")] == ["failed", "finished"]
+
+    (out.parent / "broken").unlink()
+    ended = study("sweep", out, text)
+    assert (ended.status, len(ended.tasks), len(results(out))) == (0, 1, 2)
+    assert not list(out.glob("runs/*/error.txt"))
+
+
+def test_the_record_of_a_diverged_run_does_not_name_the_folder(out):
+    text = PLAIN.replace(GAME, "tests.runs.environments:Poisoned-v0") + "[arms.dense]"
+    assert study("sweep", out, text).status == 1
+    assert "runs/" in manifest(out).runs[0].error
+    assert str(out.parent) not in (out / "study.json").read_text()
+
+
+def test_a_dense_run_that_ends_before_the_branch_says_so(out):
+    ended = study("sweep", out, f"branch_at = 700\n{PLAIN}episodes = 3\n[arms.a]\ngamma = 0.9")
+    assert ended.status == 1
+    assert "Lower branch_at" in manifest(out).runs[0].error
+
+
+def test_ppo_branches_between_rollouts(out):
+    text = f"""games = "{GAME}"\nseeds = 1\nbranch_at = 256
+    [settings]
+    recipe = "ppo"
+    network = "mlp:8"
+    environments = 2
+    rollout_steps = 64
+    frames = 512
+    validation_episodes = 1
+    test_episodes = 1
+    [arms.a]
+    clip = 0.1
+    """
+    assert "such as 256" in study("sweep", out, text.replace("256", "300")).text
+    assert study("sweep", out, text).status == 0
+    assert results(out)["a", GAME, 0]["summary"]["branched_at"] == 256
+
+
+def test_a_folder_without_its_runs_is_small_whole_and_done(swept, copy):
+    shutil.rmtree(copy / "runs")
+    files = [path for path in copy.rglob("*") if path.is_file()]
+    assert max(path.stat().st_size for path in files) < 6_000
+    assert len(files) == 12 + 4  # results; and the manifest, the source, .gitignore and .lock
+    assert not any(str(swept[0].parent) in path.read_text() for path in files)
+    assert "/runs/" in (copy / ".gitignore").read_text().split()
+
+    assert "To do: 0 runs" in growrl("sweep", copy / "study.toml", "-o", copy, "--dry-run").text
+    ended = growrl("sweep", copy / "study.toml", "--out", copy)
+    assert (ended.status, ended.tasks) == (0, [])
+    assert manifest(copy).model_dump(exclude={"title"}) == manifest(swept[0]).model_dump(
+        exclude={"title"}
+    )
+    assert growrl("report", copy).status == 0
+    assert [row["state"] for row in sheet(copy / "report/runs.csv")] == ["finished"] * 8
+    assert "chosen" in (copy / "report/report.md").read_text()
+
+
+def test_results_from_another_machine_count_as_done(swept, out):
+    shutil.copytree(swept[0] / "results", out / "results")
+    ended = study("sweep", out, SWEEP)
+    assert (ended.status, ended.tasks) == (0, [])
+    assert results(out) == results(swept[0])
+
+
+def test_a_damaged_result_is_written_anew(swept, copy):
+    key = results(copy)["grown", GAME, 1]["key"]
+    (copy / "results" / f"{key}.json").write_text('{"format": 1, "ro')
+    assert len(study("sweep", copy, SWEEP).tasks) == 1
+    assert results(copy) == results(swept[0])
+
+
+def test_a_folder_in_use_or_of_a_later_release_is_left_alone(copy):
+    with StudyFolder(copy).claimed(copy / "study.toml"):
+        assert "Another process" in study("sweep", copy, SWEEP).text
+    later = json.dumps({"format": 2})
+    (copy / "study.json").write_text(later)
+    assert "Upgrade growrl" in study("sweep", copy, SWEEP).text
+    assert (copy / "study.json").read_text() == later
+
+
+def test_time_left_is_frames_left_over_speed(swept, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(
+        "growrl.studies.board.time", type("Clock", (), {"monotonic": lambda: now[0]})
+    )
+    job, board = Sweep(read_sweep(swept[0] / "study.toml")).design.dense(GAME, 0), Board()
+    board.expect(job, None)  # frames 300 to 800
+    board.unplanned["later"] = (1, 500)
+    for now[0], frame in ((10.0, 400), (15.0, 500)):
+        board.reach(job, frame)
+        status = board.status()
+    assert (status.runs, status.share) == (2, 0.2)
+    assert (status.frames_per_second, status.seconds_left) == (20, 40)
