@@ -1,5 +1,6 @@
 """Tasks on a Dask cluster. Files travel with each task and its answer, so no disk is shared."""
 
+import logging
 import math
 import tempfile
 import time
@@ -89,6 +90,7 @@ class ClusterWorkers:
                     return Outcome()
             outcome, files = future.result()
         except (distributed.KilledWorker, CancelledError, OSError) as error:
+            self._require_scheduler()
             raise WorkerDiedError(f"the cluster lost it ({type(error).__name__})") from None
         except (ImportError, AttributeError) as error:
             return Outcome(error=f"a worker cannot load growrl ({error}). Install it there.")
@@ -100,7 +102,12 @@ class ClusterWorkers:
         return outcome  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self._opened.close()
+        log = logging.getLogger("distributed.client")
+        disabled, log.disabled = log.disabled, True  # it logs a traceback if the scheduler is gone
+        try:
+            self._opened.close()
+        finally:
+            log.disabled = disabled
 
     def _require_scheduler(self) -> None:
         if self._client.status != "running":

@@ -109,6 +109,9 @@ def across_games(samples: Sequence[Sample], seed: int = 0) -> tuple[Estimate, Es
     # Plain 2.5% tails take the spread as known. These are as much further out as t is than z.
     tail = float(ndtr(-_critical(degrees)))
     low, high = np.quantile(draws, [tail, 1 - tail], axis=1, method="nearest")
+    # If all ratios fall on one side, so do all resamples. These are the exact bounds for that case.
+    surest = 0.025 ** (1 / sum(sample.seeds for sample in samples))
+    low[1], high[1] = min(low[1], surest), max(high[1], 1 - surest)
     mean, chance = (Estimate(*map(float, row)) for row in zip(values, low, high, strict=True))
     return mean, chance
 

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
 
+from growrl.errors import StoppedError
+from growrl.studies.work import Task
 from tests.studies.helpers import (
     FIXED,
     MORTAL,
@@ -95,12 +97,14 @@ def keep_out(folder):
 
 def test_on_dask(reference, out, tmp_path_factory):
     distributed = pytest.importorskip("distributed", reason="the cluster extra is not installed")
+    from growrl.studies.cluster import ClusterWorkers
+
     remote = tmp_path_factory.mktemp("remote")
     (remote / "signal").write_text("SIGKILL")
     contact = ["--scheduler-file", remote / "scheduler.json"]
     worker = ["worker", *contact, "--nthreads", 1, "--no-nanny", "--local-directory", remote]
     with ExitStack() as stack:
-        stack.enter_context(dask("scheduler", "--port", 0, *contact, cwd=remote))
+        scheduler = stack.enter_context(dask("scheduler", "--port", 0, *contact, cwd=remote))
         workers = [stack.enter_context(dask(*worker, cwd=remote)) for _ in range(2)]
         options = {"scheduler_file": str(contact[1]), "timeout": 300, "set_as_default": False}
         with distributed.Client(**options) as client:
@@ -121,6 +125,12 @@ def test_on_dask(reference, out, tmp_path_factory):
         there, here = out.with_name("there"), out.with_name("here")
         ended = study("tune", there, text, "--cluster", contact[1], run=command)
         assert ended.status == 0, ended.text
+
+        with closing(ClusterWorkers(address, None)) as cluster:
+            scheduler.kill()
+            scheduler.wait()
+            with pytest.raises(StoppedError, match="scheduler is gone"):
+                cluster.run(Task({}, out / "runs" / "new"), lambda _: False)
     assert study("tune", here, text).status == 0
     assert manifest(there).tuning == manifest(here).tuning
     assert manifest(there).tuning.trials[0].state == "complete"

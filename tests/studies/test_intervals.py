@@ -86,6 +86,12 @@ def test_pairing_finds_what_the_spread_of_seeds_hides():
     assert unpaired.low < 1 < unpaired.high
 
 
+def test_five_wins_of_five_are_no_certainty():
+    # Were the probability 0.478, five wins would still come up 2.5% of the time.
+    _, improvement = across_games([sample([2, 3, 4, 5, 6], [1] * 5)])
+    assert improvement == approx((1, 0.478, 1), abs=1e-3)
+
+
 def test_one_reference_of_zero_leaves_the_middle_finite():
     overall, _ = across_games([sample([2] * 8, [0] + [1] * 7)])
     assert overall.value == 2

@@ -56,7 +56,7 @@ def test_the_page_needs_no_other_file(report):
 def test_it_states_seeds_frames_and_verdicts(report):
     text = (report[0] / "report.md").read_text(encoding="utf-8")
     assert "Seeds for each arm and game: 5. Frames a run: 1,000" in text
-    assert "| half | 50.0% | 5, paired | 0.50 [0.50, 0.50] | 0.00 [0.00, 0.00] | lower |" in text
+    assert "| half | 50.0% | 5, paired | 0.50 [0.50, 0.50] | 0.00 [0.00, 0.31] | lower |" in text
     assert re.search(r"\| same \| 25.0% \| 5, unpaired \| 1.00 .* no detectable difference", text)
     assert "| dense | 0-4 | 1,000 | 64,000 | 64,000 | 10.00 [8.04, 11.96] |" in text
     assert re.search(r"\| half \| same \| all \(IQM\) \| 200% \|.*\| lower \|", text)

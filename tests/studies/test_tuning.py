@@ -18,6 +18,7 @@ from growrl.studies.intervals import pareto_front
 from growrl.studies.records import Result
 from growrl.studies.tuning.ledger import Ledger
 from growrl.studies.tuning.stopping import BelowMedian
+from growrl.studies.tuning.winners import choose
 from tests.studies.helpers import (
     BRITTLE,
     MORTAL,
@@ -101,6 +102,9 @@ def test_bad_trials_are_stopped_before_their_end(out):
     assert [end == 200 for end in ends] == bad  # at the first look, 40% of the way
     assert [t.state for t in trials(out)] == ["pruned" if end else "complete" for end in ends]
     assert all(end is None for n, end in enumerate(ends) if limits[n] == max(limits))
+    importances = manifest(out).tuning.importances
+    assert set(importances) == {"episode_limit", "learning_rate"}
+    assert sum(importances.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +151,6 @@ def test_report_on_tuning_needs_neither_runs_nor_storage(tuned, out):
     assert [row["state"] for row in sheet(out / "report/trials.csv")] == [
         trial.state for trial in trials(out)
     ]
-    assert sum(manifest(out).tuning.importances.values()) == pytest.approx(1)
     page = (out / "report/report.md").read_text()
     assert f"| {manifest(out).tuning.winners[0]}\\* |" in page
     assert "after 800 frames. Seeds: 1000." in page
@@ -190,6 +193,12 @@ def test_pareto_winners_lie_on_the_front(out):
     assert [t.values for t in stored(f"sqlite:///{out}/optuna.db")] == [[s, p] for p, s in points]
     assert all(trial.parameters <= 114 * trial.settings["size"] for trial in trials(out))
     assert growrl("report", out).status == 0
+
+
+def test_pareto_winners_are_spread_from_the_largest_to_the_smallest():
+    points = [[1, 10], [2, 20], [1, 25], [3, 30], [4, 40], [5, 50], [4, 60]]
+    winners = choose([create_trial(values=point) for point in points], 3)
+    assert [trial.values for trial in winners] == [[5, 50], [3, 30], [1, 10]]
 
 
 def test_a_trial_spans_games_and_seeds_relative_to_dense(out):

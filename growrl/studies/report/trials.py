@@ -15,6 +15,7 @@ from growrl.studies.report.document import Block, Cautions, Heading, Picture, Ta
 _BEST_SHOWN = 10
 _WINNER = "*"
 _ENOUGH_TRIALS = 20
+_FEWEST_ROWS = 8
 _STATES = {"pruned": "stopped early"}  # Optuna's word means something else here
 
 
@@ -91,8 +92,7 @@ def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
         bars = next(axes)
         names = list(map(_name, tuning.importances))
         bars.barh(names, list(tuning.importances.values()), color=drawing.BLUE)
-        bars.invert_yaxis()
-        bars.set(title="Importances")
+        bars.set(title="Importances", ylim=(max(len(names), _FEWEST_ROWS) - 0.4, -0.6))
     return drawing.png(figure)
 
 
