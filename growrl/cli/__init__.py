@@ -4,6 +4,7 @@ Each command is a module with `configure(parser)` and `run(arguments)`. It impor
 `run`, so that help and most mistakes come back at once.
 """
 
+import io
 import os
 import sys
 import warnings
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 when done, 1 stopped early, 2 on bad input, 130 interrupted."""
     # The matrices are small, and idle BLAS threads would spin on cores that other runs need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say(f"warning: {message}")

@@ -15,6 +15,7 @@ from growrl import surgery
 from growrl.agents.agent import Agent
 from growrl.agents.environments import Environment, dimensions, make_environment, reward_threshold
 from growrl.agents.factory import Heads, build_network
+from growrl.agents.fused.tutor import tutor
 from growrl.agents.seeds import part_seed
 from growrl.errors import GrowrlError
 from growrl.runs.algorithms import Algorithm, Dqn, Ppo
@@ -87,6 +88,7 @@ def assemble(settings: Settings) -> Parts:
         loss=algorithm.loss,
         seed=part_seed(seed, "tracker"),
         student=network,
+        _tutor=None if settings.backend == "torch" else tutor,
     )
     agent, backend = algorithm.agent(tracker.optimizer)
     return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, *backend)

@@ -28,7 +28,7 @@ from growrl.runs.settings import Settings
 from growrl.runtime import load_policy
 
 _REFINED = 2
-_FIRST_RATE, _REFINING_RATE = 8e-3, 4e-3
+_FIRST_RATE, _REFINING_RATE = 1.6e-2, 8e-3
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,15 @@ def compress(
 
         teacher = validated(None, 0, surgery.wrap(load(source), example), policy.act)
         room = Classroom(teacher.net, settings.temperature, seed)
-        room.add([gather(policy.act, stream, actions, settings.frames, dice)])
+        room.add(gather(policy.act, stream, actions, settings.frames, dice))
         nets = {s: build_student(s, example, actions, part_seed(seed, str(s))) for s in shapes}
         acts: dict[Shape, Act] = {}
         played = settings.frames
         for number in range(settings.rounds + 1):
             if number:
                 shapes = [c.shape for c in _ranked(seen[1:])[:_REFINED] if c.shape]
-                room.add([gather(acts[s], stream, actions, own_frames, dice) for s in shapes])
+                for shape in shapes:
+                    room.add(gather(acts[shape], stream, actions, own_frames, dice))
                 played += len(shapes) * own_frames
             for shape in shapes:
                 rate = _REFINING_RATE if number else _FIRST_RATE
@@ -102,7 +103,6 @@ def compress(
                 validated(shape, number, nets[shape], acts[shape])
 
         students, checked = _ranked(seen[1:]), sum(c.validation.frames for c in seen)
-        room.restore_values(students[0].net)
         info: dict[str, Any] = {
             key: policy.info[key] for key in ("actions", "frames", "seed") if key in policy.info
         }

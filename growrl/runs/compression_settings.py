@@ -18,7 +18,7 @@ class CompressionSettings(Options):
     """Batches of 128 states in a lesson."""
     rounds: Count = Field(default=3, ge=0, le=100)
     """Further lessons for the two best students, after each has added states of its own."""
-    temperature: float = Field(default=0.02, gt=0)
+    temperature: float = Field(default=0.1, gt=0)
     """The teacher's values are divided by this before the softmax."""
     validation_episodes: Count = Field(default=100, ge=2)
     """The most episodes in a validation. It also aims to stay under a fifth of `frames`."""

@@ -7,6 +7,7 @@ from growrl.agents.names import environment_id, is_minatar, looks_like_atari
 from growrl.errors import GrowrlError
 from growrl.options import clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings, Strategy
+from growrl.runs.strategies import PLANS, student_schedule
 
 RECIPES: dict[Recipe, dict[str, Any]] = {
     "reference": {},
@@ -69,11 +70,17 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
     },
 }
 
-PLANS: dict[Strategy, list[Any]] = {
-    "static": [],
-    "grow": [{"step": "dendrites", "repeats": 3}],
-    "prune": [{"step": "prune", "repeats": 2}],
-    "grow-prune": ["dendrites", {"step": "prune", "repeats": 2}],
+# The mlp recipe's own settings do not reliably solve MountainCar.
+_MOUNTAIN_CAR = {
+    "network": "mlp:64x64",
+    "frames": 200_000,
+    "training_episode_limit": 10_000,
+    "n_step": 5,
+    "gamma": 0.99,
+    "replay_capacity": 50_000,
+    "batch_size": 64,
+    "learning_rate": 2e-3,
+    "decay_to": 0.05,
 }
 
 # A full-length run has this many validations, and these phase lengths. Shorter ones scale down.
@@ -108,12 +115,18 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     base = merge(RECIPES[recipe], {"recipe": recipe}, _strategy(named.strategy, recipe))
     if recipe == "ppo" and is_minatar(environment_id(named.env)):
         base |= {key: getattr(named, key) for key in ("network", "frames")}
+    if recipe == "mlp" and named.env == "MountainCar-v0":
+        base |= _MOUNTAIN_CAR
     if "replay" in given and not _read(given, "replay"):
         base |= WITHOUT_REPLAY
     # Each stage reads checked values of the one before, and what the user gave wins in all.
     for derive in (_scaled_to_frames, _scaled_to_validations):
         base = merge(base, derive(Settings(**merge(base, given)), start))
-    return Settings(**merge(base, given))
+    settings = Settings(**merge(base, given))
+    if "plan" in given.get("schedule", {}):
+        return settings
+    own = {"schedule": student_schedule(settings, settings.schedule.budget or 1)}
+    return Settings(**merge(base, own, given))
 
 
 def _read(given: Mapping[str, Any], key: str) -> Any:

@@ -21,7 +21,9 @@ def promised_size(settings: Settings) -> int | None:
     steps = settings.schedule.plan
     if steps and _last_cut(steps) <= max(_places(steps, GROWING), default=-1):
         return None
-    return None if any(step.network for step in steps) else settings.schedule.target_parameters
+    return (
+        None if steps and steps[_last_cut(steps)].network else settings.schedule.target_parameters
+    )
 
 
 def without_dendrites(
@@ -37,7 +39,9 @@ def without_dendrites(
     if plan and "first" in steps[0].model_fields_set:
         plan[0].setdefault("first", steps[0].first)
     control = replace(arm, name=name, size=None)
-    schedule: dict[str, Any] = {"plan": plan, "target_parameters": size, "max_parameters": None}
+    # A plan that is given gets none of its strategy's other defaults, so all are given with it.
+    schedule = settings.schedule.model_dump(mode="json")
+    schedule |= {"plan": plan, "target_parameters": size, "max_parameters": None}
     students = [step for step in plan if step.get("network")]
     start = students[-1]["network"] if students else settings.network
     cut = _last_cut(plain)

@@ -1,6 +1,7 @@
 """Teaching a network a teacher's policy and values, from stored states and no new frames."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -40,6 +41,35 @@ _WARM_UP = 0.15
 _SAMPLE = 4096
 _LEARNING_RATE = 6e-3
 _LEAST_VALUE_WEIGHT = 1e-3
+_MARKED = 16_384
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """The settings of one distillation: see `distill`."""
+
+    steps: int
+    batch_size: int = 128
+    learning_rate: float | None
+    temperature: float
+    value_weight: float
+    states: int
+
+    @property
+    def peak(self) -> float:
+        return self.learning_rate or _LEARNING_RATE
+
+    def rates(self) -> list[float]:
+        """The learning rate of each step: one cycle, up and down."""
+        shares = ((step + 0.5) / self.steps for step in range(self.steps))
+        return [self.peak * min(t / _WARM_UP, (1 - t) / (1 - _WARM_UP)) for t in shares]
+
+
+Tutor = Callable[[nn.Module, Tensor, Tensor, Course, torch.Generator], bool]
+"""Takes a course's steps faster than torch would, given the states and the teacher's values.
+
+If it does not cover the network it changes nothing, and returns False.
+"""
 
 
 def adopt(net: nn.Module, student: nn.Module) -> Change:
@@ -73,7 +103,7 @@ def distill(
         teacher: A network that takes the same input; `net` itself will do. It is not changed.
         batches: The states to learn on: a function that gives a batch, some batches, or one.
         student: Another instance of `net`'s class, whose structure and weights it takes on first.
-        steps: How many AdamW steps to take.
+        steps: How many Adam steps to take.
         batch_size: States in each step.
         learning_rate: The peak of a one-cycle schedule. None is 6e-3.
         temperature: Action values are divided by this before the softmax. It should be about the
@@ -91,18 +121,40 @@ def distill(
         check_number("learning_rate", learning_rate)
     if not isinstance(teacher, nn.Module):
         raise GrowrlError(f"teacher must be a network, not a {type(teacher).__name__}.")
+    course = Course(
+        steps=steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        temperature=temperature,
+        value_weight=value_weight,
+        states=states,
+    )
+    return give_course(net, teacher, batches, course, student, seed)
+
+
+def give_course(
+    net: nn.Module,
+    teacher: nn.Module | Tensor,
+    batches: Batches,
+    course: Course,
+    student: nn.Module | None,
+    seed: Seed,
+    tutor: Tutor | None = None,
+) -> Change:
+    """`distill`, with valid settings. In place of the teacher it takes its action values too."""
 
     def work(edit: Edit) -> None:
-        inputs = _gather(net, batches, states)
-        targets = _outputs(net, teacher, inputs, "teacher")
+        inputs = _gather(net, batches, course.states)
+        if isinstance(teacher, Tensor):
+            targets = [teacher]
+        else:
+            targets = _outputs(net, teacher, inputs, "teacher")
         if student is not None:
             _take_on(net, student)
-        lesson = _Lesson(net, inputs, targets, temperature)
-        lesson.teach(
-            steps, batch_size, learning_rate or _LEARNING_RATE, value_weight, edit.generator
-        )
+        lesson = _Lesson(net, inputs, targets, course.temperature)
+        lesson.teach(course, edit.generator, tutor)
         _renew(edit)
-        edit.details = {"states": len(targets[0]), "steps": steps, **lesson.marks()}
+        edit.details = {"states": len(targets[0]), "steps": course.steps, **lesson.marks()}
 
     return operate(net, "distill", work, seed)
 
@@ -203,42 +255,42 @@ class _Lesson:
         self._values = [t.amax(1) if i == self._q else t for i, t in enumerate(targets)]
         self._spreads = [max(float(t.std(correction=0)), temperature) for t in self._values]
 
-    def teach(
-        self,
-        steps: int,
-        batch_size: int,
-        peak: float,
-        value_weight: float,
-        generator: torch.Generator,
-    ) -> None:
+    def teach(self, course: Course, generator: torch.Generator, tutor: Tutor | None) -> None:
         net, (device, _) = self._net, placement(self._net)
         if not any(parameter.requires_grad for parameter in net.parameters()):
             raise GrowrlError("Every parameter is frozen. Call net.requires_grad_(True) first.")
         heads = Heads(net, None if self._q is None else self._policy.shape[1])
         sample = torch.randperm(len(self._policy), generator=generator)[:_SAMPLE].to(device)
         self._prepare(heads, sample[:_CHUNK])
-        optimizer = torch.optim.AdamW(
-            heads.split(self._temperature), peak, fused=device.type in ("cpu", "cuda") or None
+        plain = torch.is_tensor(self._inputs) and self._q == 0 and len(self._targets) == 1
+        if not (tutor and plain and tutor(net, self._inputs, self._targets[0], course, generator)):
+            self._descend(heads, course, generator)
+        if not all(parameter.isfinite().all() for parameter in net.parameters()):
+            raise GrowrlError(f"Distillation diverged. Try a learning_rate below {course.peak:g}.")
+        self._fit_value(heads, sample)
+
+    def _descend(self, heads: Heads, course: Course, generator: torch.Generator) -> None:
+        net, (device, _) = self._net, placement(self._net)
+        optimizer = torch.optim.Adam(
+            heads.split(self._temperature), fused=device.type in ("cpu", "cuda") or None
         )
         # Adam moves what serves the value alone at full speed, however small its weight.
-        value_weight = max(value_weight, _LEAST_VALUE_WEIGHT)
+        value_weight = max(course.value_weight, _LEAST_VALUE_WEIGHT)
         net.zero_grad()
         with autograd(True), in_mode(net, training=True):
-            for step in range(steps):
-                optimizer.param_groups[0]["lr"] = peak * _one_cycle((step + 0.5) / steps)
-                index = torch.randint(len(self._policy), (batch_size,), generator=generator)
+            for rate in course.rates():
+                optimizer.param_groups[0]["lr"] = rate
+                index = torch.randint(len(self._policy), (course.batch_size,), generator=generator)
                 self._loss(index.to(device), value_weight).backward()
                 heads.step(optimizer)
                 optimizer.zero_grad()
-        if not all(parameter.isfinite().all() for parameter in net.parameters()):
-            raise GrowrlError(f"Distillation diverged. Try a learning_rate below {peak:g}.")
-        self._fit_value(heads, sample)
 
     def marks(self) -> dict[str, float]:
-        """On the states that it learned: the share of equal actions, and the best value's error."""
+        """On states that it learned: the share of equal actions, and the best value's error."""
         if self._q is None:
             return {}
-        own, target = self._action_values(slice(None)), self._targets[self._q]
+        some = slice(None, None, 1 + len(self._policy) // _MARKED)
+        own, target = self._action_values(some), self._targets[self._q][some]
         return {
             "agreement": float((own.argmax(1) == target.argmax(1)).float().mean()),
             "value_error": float((own.amax(1) - target.amax(1)).square().mean().sqrt()),
@@ -277,7 +329,3 @@ class _Lesson:
                 output, weight = output.amax(1), weight * value_weight
             terms.append(weight * functional.mse_loss(output, self._values[i][index]))
         return sum(terms[1:], terms[0])
-
-
-def _one_cycle(progress: float) -> float:
-    return min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))

@@ -104,9 +104,9 @@ class Heads:
             features = self._features(layer, inputs)
             if features.shape[:-1] != shortfall.shape:
                 continue
-            dense = mask_of(layer) is None and not bias_only
+            dense = mask_of(layer) is None and layer.weight.requires_grad and not bias_only
             features = torch.cat([features * dense, features.new_ones(len(features), 1)], 1)
-            features[:, -1] = layer.bias is not None
+            features[:, -1] = layer.bias is not None and layer.bias.requires_grad
             gram = features.T @ features
             gram += _RIDGE * (float(gram.diagonal().mean()) or 1.0) * torch.eye(len(gram))
             row = torch.linalg.solve(gram, features.T @ shortfall.cpu().double()).to(layer.weight)

@@ -11,6 +11,7 @@ from growrl import surgery
 from growrl.errors import GrowrlError
 from growrl.surgery import Change
 from growrl.surgery.calling import draw, placement
+from growrl.surgery.distillation import Course, Tutor, give_course
 from growrl.surgery.state import seeded
 from growrl.tracking.plan import Task
 from growrl.tracking.progress import Order
@@ -30,6 +31,7 @@ class Supplies:
     batches: Any = None
     loss: Callable[[Any, Any], Tensor] | None = None
     student: Callable[[str], nn.Module] | None = None
+    tutor: Tutor | None = None
 
     def require(self, step: Step) -> None:
         needs = {
@@ -124,17 +126,15 @@ def teach(
     net: nn.Module, teacher: nn.Module, order: Order, supplies: Supplies, seed: int
 ) -> Change:
     step = order.step
-    return surgery.distill(
-        net,
-        teacher,
-        supplies.batches,
-        student=supplies.build_student(step.network, net, seed) if step.network else None,
+    course = Course(
         steps=step.distill_steps,
         states=step.distill_states,
         learning_rate=step.distill_lr,
         temperature=step.temperature,
-        seed=seed,
+        value_weight=step.distill_value_weight,
     )
+    student = supplies.build_student(step.network, net, seed) if step.network else None
+    return give_course(net, teacher, supplies.batches, course, student, seed, supplies.tutor)
 
 
 def size_after_cut(net: nn.Module, order: Order, supplies: Supplies, seed: int) -> int:

@@ -88,6 +88,8 @@ class StepSettings(Options):
     """States drawn from `batches` to teach on."""
     distill_lr: float | None = Field(default=None, gt=0)
     """The peak learning rate of distillation (none: chosen to suit the student)."""
+    distill_value_weight: float = Field(default=0.1, ge=0)
+    """How much of a student goes to the state's value, which Q-learning needs, not the policy."""
     temperature: float = Field(default=0.02, gt=0)
     """The teacher's values are divided by this before the softmax."""
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from growrl import storage, surgery
 from growrl.errors import GrowrlError
+from growrl.surgery.distillation import Tutor
 from growrl.surgery.state import wrapping_of
 from growrl.tracking import operations
 from growrl.tracking.decisions import Decision, Event, Phase
@@ -60,10 +61,11 @@ class Tracker:
         loss: Callable[[Any, Any], Tensor] | None = None,
         student: Callable[[str], nn.Module] | None = None,
         seed: int | None = None,
+        _tutor: Tutor | None = None,  # not public: how growrl's own loop compiles distillation
     ) -> None:
         wrapping_of(net)
         _check_arguments(schedule, seed, loss=loss, student=student)
-        supplies = operations.Supplies(batches, loss, student)
+        supplies = operations.Supplies(batches, loss, student, _tutor)
         sizes = operations.student_sizes(net, schedule, supplies)
         seed = torch.initial_seed() if seed is None else int(seed)
         self._shop = Workshop(net, schedule, supplies, seed, Rates(optimizer, scheduler))

@@ -25,7 +25,7 @@ def teacher_file(path, env_name, network):
     first, *_, last = [m for m in net.modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)]
     last.bias.data.fill_(5.0)
     if env_name == "CartPole-v1":
-        first.weight.data[:2] = torch.tensor([[0, 0, -5.0, -1], [0, 0, 5, 1]])
+        first.weight.data[:2] = torch.tensor([[0, 0, -10.0, -2], [0, 0, 10, 2]])
         first.bias.data[:2] = 0
         last.weight.data[1] = last.weight.data[0]
         last.weight.data[:, :2] = torch.eye(2)

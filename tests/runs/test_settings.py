@@ -2,7 +2,8 @@ import pytest
 
 from growrl.errors import GrowrlError
 from growrl.runs.folder import RunFolder
-from growrl.runs.recipes import PLANS, RECIPES, resolve
+from growrl.runs.recipes import RECIPES, resolve
+from growrl.runs.strategies import PLANS
 from growrl.runs.toml_files import read_settings
 
 CLEAN = """# é

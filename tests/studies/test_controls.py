@@ -107,3 +107,10 @@ def test_a_control_does_not_take_over_a_name(tmp_path):
 def test_size_is_a_share_of_the_dense_policy(tmp_path, extra, target):
     found = planned(tmp_path, f'{HEAD}{extra}\n[arms.half]\nsize = "50%"')
     assert found["half"].schedule.target_parameters == target
+
+
+def test_no_dendrites_keeps_the_schedule_that_the_arms_strategy_chose(tmp_path):
+    text = 'games = "breakout"\n[arms.a]\nstrategy = "grow-prune"\ncontrols = "no-dendrites"'
+    arm, control = (planned(tmp_path, text)[name].schedule for name in ("a", "a, no dendrites"))
+    assert arm.trigger == "fixed" and len(control.plan) == len(arm.plan) - 1
+    assert control.replace(plan=arm.plan) == arm

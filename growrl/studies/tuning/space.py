@@ -101,6 +101,11 @@ class Space:
                 self.dimensions[name] = replace(
                     self._dimension(name, values), needs=_NEEDS.get(name)
                 )
+        if "schedule.plan" in defaults:
+            # The strategy's own plan depends on the game and size, so it is drawn as "none given".
+            plans = self.dimensions["schedule.plan"]
+            choices = {"the strategy's own": None, **plans.choices}
+            self.dimensions["schedule.plan"] = replace(plans, choices=choices)
         if not self.dimensions:
             raise GrowrlError("space: it is empty. List a setting, or set default_space = true.")
 
@@ -108,7 +113,9 @@ class Space:
         point: Point = {}
         for name, dimension in self.dimensions.items():
             if dimension.needs is None or dimension.needs(self._settings(point)):
-                point[name] = dimension.draw(trial, name)
+                value = dimension.draw(trial, name)
+                if (name, value) != ("schedule.plan", None):
+                    point[name] = value
         return point
 
     def treatment(self, name: str, point: Point) -> Treatment:
@@ -165,9 +172,8 @@ class Space:
         def lengths(low: int, high: int, fewest: int) -> dict[str, int]:
             return {"low": max(fewest, validations // low), "high": max(3, validations // high)}
 
-        own_plan = [step.model_dump(mode="json") for step in schedule.plan]
         schedule_ranges = {
-            "plan": [own_plan, *_PLANS],
+            "plan": list(_PLANS),
             "trigger": ["plateau", "fixed"],
             "patience": lengths(50, 6, 1),
             "warmup": lengths(validations + 1, 20, 0),

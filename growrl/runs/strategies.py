@@ -1,0 +1,69 @@
+"""Each strategy's schedule, for a run whose other settings are known."""
+
+import math
+from typing import Any
+
+from growrl.agents.names import environment_id, is_minatar, parse_network
+from growrl.runs.settings import Settings, Strategy
+
+PLANS: dict[Strategy, list[Any]] = {
+    "static": [],
+    "grow": [{"step": "dendrites", "repeats": 3}],
+    "prune": [{"step": "prune", "repeats": 2}],
+    "grow-prune": ["dendrites", {"step": "prune", "repeats": 2}],
+}
+
+_TARGET = 6_600  # 5% of the reference network
+_PLACES = 64  # at which a 3x3 convolution reads a MinAtar frame
+_SURPLUS = 2.0  # the student's size, in targets, before it is thinned
+_PHASES = 5  # after the student takes over
+_STUDENT_SHARE = 0.05  # of the frames
+
+
+def student_schedule(settings: Settings, validations: int) -> dict[str, Any]:
+    """What `grow-prune` does in place of its plain plan, or nothing where this was not tuned.
+
+    The network trains whole for most of the budget and then teaches a small student. That one
+    grows dendrites if they pay, is thinned to the target, and is taught again on its own states.
+    """
+    start, target = parse_network(settings.network), settings.schedule.target_parameters or _TARGET
+    if not (
+        (settings.strategy, settings.recipe, start.kind) == ("grow-prune", "fast", "conv")
+        and is_minatar(environment_id(settings.env))
+        and settings.score == "validation"
+        and settings.replay
+        and not (settings.dueling or settings.noisy)
+        and (start.bottleneck or start.channels) * _PLACES * start.units[0] > 2 * _SURPLUS * target
+    ):
+        return {}
+    every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
+    return {
+        "plan": [
+            {"step": "distill", "network": _student(target), "tolerance": 1},
+            {"step": "dendrites", "layers": ["conv"]},
+            {"step": "sparsify", "layers": ["conv", "bottleneck", "hidden"], "stages": 1},
+            "distill",
+            "distill",
+        ],
+        "target_parameters": target,
+        "trigger": "fixed",
+        "first": max(1, validations - (_PHASES + 1) * every),
+        "every": every,
+        "deadline": 0.99,
+        "tries": 1,
+        "lr_restart": 0.1,
+        "activation": "softsign",
+        "temperature": 0.1,
+        "distill_lr": 0.02,
+        "distill_value_weight": 0.01,
+        "distill_steps": min(20_000, math.ceil(settings.frames / 50)),
+        "distill_states": 2 * min(settings.replay_capacity, settings.frames, 250_000),
+    }
+
+
+def _student(target: int) -> str:
+    """A convolution, a narrow bottleneck, and some six hidden units to each of its channels."""
+    weights = 0.9 * _SURPLUS * target / _PLACES
+    bottleneck = max(1, round(math.sqrt(weights / 6)))
+    channels = min(max(round(target / 250), 6), 32)
+    return f"conv:{channels}-{bottleneck}x{max(2, round(weights / bottleneck))}"

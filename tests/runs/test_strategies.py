@@ -1,0 +1,59 @@
+"""The schedule with which `grow-prune` hands a MinAtar game to a small student."""
+
+import pytest
+
+from growrl.errors import InterruptedWorkError
+from growrl.runs import launch
+from growrl.runs.folder import RunFolder
+from growrl.runs.history import read_events
+from growrl.runs.recipes import resolve
+from tests.runs.helpers import Listener, outcome
+
+GIVEN = {"env": "seaquest", "strategy": "grow-prune"}
+STEPS = ["distill", "dendrites", "sparsify", "distill", "distill"]
+
+
+def steps(settings):
+    return [step.step for step in settings.schedule.plan]
+
+
+def test_the_student_takes_over_at_one_frame_with_or_without_a_branch():
+    for start in (0, 2_800_000):
+        settings = resolve(GIVEN, {"validate_every": "25k"}, start=start)
+        assert steps(settings) == STEPS and settings.schedule.target_parameters == 6_600
+        assert start + 25_000 * settings.schedule.first == 2_850_000
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"recipe": "reference"},
+        {"network": "conv:4x32"},
+        {"dueling": True},
+        {"env": "CartPole-v1"},
+        {"schedule": {"target_parameters": 60_000}},
+        {"schedule": {"plan": "dendrites, prune"}},
+    ],
+)
+def test_elsewhere_the_plain_plan_applies(changes):
+    settings = resolve(GIVEN, changes)
+    assert steps(settings) == ["dendrites", "prune"] and settings.schedule.trigger == "plateau"
+
+
+def test_the_users_settings_win():
+    schedule = resolve(GIVEN, {"schedule": {"temperature": 0.5, "first": 3}}).schedule
+    assert (schedule.settings(schedule.plan[0]).temperature, schedule.first) == (0.5, 3)
+
+
+def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
+    brief = {"frames": 2000, "validate_every": 100, "episode_limit": 30, "test_episodes": 3}
+    settings = resolve(GIVEN, brief, {"schedule": {"target_parameters": 1334}})
+    summary = launch.start(settings, tmp_path / "straight")
+    events = read_events(RunFolder(tmp_path / "straight"))
+    assert [event["step"] for event in events if event["kind"] == "restructure"] == STEPS
+    assert "growth" in {event["phase"] for event in events}
+    assert summary["parameters"] == 1334 and summary["plan_complete"]
+    with pytest.raises(InterruptedWorkError):
+        launch.start(settings, tmp_path / "stopped", Listener(1600))
+    launch.resume(tmp_path / "stopped")
+    assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
