@@ -42,7 +42,10 @@ def load_tree(path: str | os.PathLike[str], *, kind: str, version: int) -> Any:
         with safe_open(path, framework="pt") as file:
             header = json.loads((file.metadata() or {})[_KEY])
             if header["kind"] != kind:
-                raise KeyError(kind)
+                raise DamagedFileError(
+                    f"{path} is not a growrl {kind} file: it is of the kind "
+                    f"{str(header['kind'])[:40]!r}. Give a {kind} file."
+                )
             if header["version"] > version:
                 raise GrowrlError(
                     f"{path} has {kind} format {header['version']}, and this growrl reads up to "

@@ -63,11 +63,16 @@ class RunFolder:
             path.unlink()
 
     def require_run(self) -> None:
-        if not self.checkpoints():
-            raise GrowrlError(
-                f"{self.path} holds no run: it has no checkpoint. Give the folder that "
-                "`growrl train` wrote, or start a run there with --out."
-            )
+        if self.checkpoints():
+            return
+        around = (RunFolder(path) for path in self.path.parents[:2])
+        run = next((folder for folder in around if folder.checkpoints()), None)
+        if run and self.path.exists():
+            raise GrowrlError(f"{self.path} is a part of a run. Give its folder: {run.path}")
+        cause = "it has no checkpoint" if self.path.is_dir() else "there is no such folder"
+        raise GrowrlError(
+            f"{self.path} holds no run: {cause}. Give the folder that `growrl train` wrote."
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

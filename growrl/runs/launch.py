@@ -4,14 +4,18 @@ Each checks everything that it can before it writes a file.
 """
 
 import errno
+import math
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from growrl import surgery
 from growrl.agents.agent import DivergedError
+from growrl.agents.atari import is_atari
 from growrl.agents.layers import as_policy
 from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
 from growrl.runs.assembly import Parts, assemble, isolated_torch
@@ -57,10 +61,19 @@ def resume(
         summary = folder.read_summary()
         ended = all(getattr(settings, key) == state["settings"][key] for key in _BUDGETS)
         if summary and ended and summary.get("frames") == frame and folder.policy.exists():
-            observer.notice("This run has finished. To extend it, add --frames with a new total.")
+            flag = "--episodes" if _out_of_episodes(settings, summary["episodes"]) else "--frames"
+            observer.notice(f"This run has finished. To extend it, add {flag} with a new total.")
             return summary
         with isolated_torch(settings), closing(assemble(settings)) as parts:
             tally = restore(parts, state, settings)
+            played = parts.agent.episodes
+            if (settings.episodes or math.inf) < min(
+                played, state["settings"]["episodes"] or played
+            ):
+                raise GrowrlError(
+                    f"episodes: the run has played {played:,}, and this is the total. "
+                    "Give at least that."
+                )
             folder.summary.unlink(missing_ok=True)
             _rewind(folder, state, folder, observer)
             del state
@@ -106,6 +119,8 @@ def _drive(
     opening: Mapping[str, Any] | None,
 ) -> dict[str, Any]:
     observer.started(folder.path, settings, parts.backend, parts.backend_reason)
+    if opening and settings.recipe == "mlp" and is_atari(settings.env):
+        observer.notice("The mlp recipe is for classic control. For Atari, add --recipe atari.")
     with closing(Logs(folder)) as logs:
         run = Run(settings, parts, tally, folder, logs, observer)
         if opening:
@@ -113,8 +128,37 @@ def _drive(
             run.checkpoint()
         folder.write_settings(settings, tally.branched_at)
         run.train()
+    best = _best_policy(settings, parts, folder, observer)
     observer.testing(settings.test_episodes)
-    return write_results(settings, parts, tally, folder)
+    return write_results(settings, parts, best, tally, folder)
+
+
+def _best_policy(
+    settings: Settings, parts: Parts, folder: RunFolder, observer: Observer
+) -> nn.Module:
+    """The network to export. `observer` hears of what the budget left undone."""
+    agent, target = parts.agent, settings.schedule.target_parameters
+    flag = "--episodes" if _out_of_episodes(settings, agent.episodes) else "--frames"
+    more = f"growrl train --resume {shlex.quote(str(folder.path))} {flag} TOTAL"
+    try:
+        with agent.paused():
+            best = parts.tracker.best_network()
+    except GrowrlError:
+        if target is None:
+            raise
+        raise StoppedError(
+            f"The run ended at frame {agent.frame:,}, before any network met "
+            f"target_parameters ({target:,}), so there is no policy. Go on with: {more}"
+        ) from None
+    if not agent.updates:
+        observer.notice(f"The run ended before its first update. To train on: {more}")
+    elif settings.schedule.plan and not parts.tracker.complete:
+        observer.notice(f"The run ended before its plan did. To train on: {more}")
+    return as_policy(best).cpu()
+
+
+def _out_of_episodes(settings: Settings, played: int) -> bool:
+    return played >= (settings.episodes or math.inf)
 
 
 def _rewind(source: RunFolder, state: Mapping[str, Any], to: RunFolder, observer: Observer) -> None:
@@ -152,9 +196,10 @@ def _explained(folder: RunFolder) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         cause = "The disk is full" if full else f"{error.filename or folder.path} failed"
+        then = f"run: {again}" if folder.checkpoints() else "repeat the command."
         raise StoppedError(
             f"{cause} ({error.strerror or error}). {_intact(folder)} "
-            f"{'Free some space' if full else 'Mend that'}, then run: {again}"
+            f"{'Free some space' if full else 'Mend that'}, then {then}"
         ) from error
 
 

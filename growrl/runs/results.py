@@ -15,7 +15,6 @@ from torch import nn
 from growrl import __version__, surgery
 from growrl.agents.environments import Environment, dimensions
 from growrl.agents.evaluation import Act
-from growrl.agents.layers import as_policy
 from growrl.agents.torch_learner import greedy_action
 from growrl.files import write_atomically
 from growrl.format.policy import read_policy
@@ -34,11 +33,9 @@ _LIBRARIES = ("torch", "numpy", "numba", "gymnasium", "minatar", "torch-pruning"
 
 
 def write_results(
-    settings: Settings, parts: Parts, tally: Tally, folder: RunFolder
+    settings: Settings, parts: Parts, best: nn.Module, tally: Tally, folder: RunFolder
 ) -> dict[str, Any]:
-    """Export the best-validated network, test the file, and plot. Returns the summary."""
-    with parts.agent.paused():
-        best = as_policy(parts.tracker.best_network()).cpu()
+    """Export `best`, test the file, and plot. Returns the summary."""
     frames, size = parts.agent.frame, surgery.size(best)
     info = {"actions": dimensions(parts.validation_env)[2], "frames": frames, "seed": settings.seed}
     protocol = Protocol(

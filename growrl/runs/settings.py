@@ -191,6 +191,9 @@ class Settings(Options):
         for key in _DQN_SWITCHES if self.agent == "ppo" else ():
             if getattr(self, key):
                 raise ValueError(f"{key}: it is for DQN, and this agent is PPO. Turn it off")
+        for key in ("replay", "target_network") if self.agent == "ppo" else ():
+            if not getattr(self, key):
+                raise ValueError(f"{key}: only DQN has one to turn off, and this is PPO. Remove it")
         if self.agent == "ppo" and (self.learning_starts or not self.passes):
             raise ValueError(
                 "agent: PPO needs passes above 0 and learning_starts 0. Use recipe ppo"

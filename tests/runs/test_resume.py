@@ -56,11 +56,26 @@ def test_a_finished_run_is_left_alone(finished, tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"frames": 800}, "at frame 1,600"), ({"gamma": 0.9}, "gamma: .*must stay 0.99.*--from")],
+    [
+        ({"frames": 800}, "at frame 1,600"),
+        ({"episodes": 5}, r"episodes: the run has played \d+, and this is the total"),
+        ({"gamma": 0.9}, "gamma: .*must stay 0.99.*--from"),
+    ],
 )
 def test_a_resumed_run_keeps_its_settings(finished, changes, message):
     with pytest.raises(GrowrlError, match=message):
         launch.resume(finished(), changes)
+
+
+def test_a_disk_that_is_full_from_the_start_leaves_nothing_to_resume(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("growrl.runs.checkpoints.save_tree", full)
+        with pytest.raises(StoppedError, match=r"Nothing was saved.*then repeat the command"):
+            launch.start(tiny(), tmp_path)
+    assert not RunFolder(tmp_path).holds_results()
 
 
 def test_a_damaged_checkpoint_falls_back_and_says_so(finished, tmp_path):
