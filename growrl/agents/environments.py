@@ -1,5 +1,6 @@
 """Gymnasium environments under one protocol: seeded episodes, discrete actions, array inputs."""
 
+import re
 from typing import Any
 
 import gymnasium as gym
@@ -58,6 +59,12 @@ def reward_threshold(env: Environment) -> float | None:
 
 
 def _make(env_id: str, render_mode: str | None, **options: Any) -> gym.Env[Any, Any]:
+    module, colon, name = env_id.rpartition(":")
+    if colon and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py)", module):
+        raise GrowrlError(
+            f"{env_id!r} is not an environment. Write it as package.module:Name-v0, with the "
+            "module's name and not its file's."
+        )
     if render_mode:
         options["render_mode"] = render_mode
     try:
@@ -65,8 +72,8 @@ def _make(env_id: str, render_mode: str | None, **options: Any) -> gym.Env[Any, 
         spec = gym.spec(env_id) if env_id in gym.registry else env_id
         return gym.make(spec, disable_env_checker=True, **options)
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv):
-        raise unknown("game or environment", env_id, [*GAMES, *gym.registry]) from None
-    except (gym.error.Error, ImportError) as error:
+        raise unknown("game or environment", name, [*GAMES, *gym.registry]) from None
+    except (gym.error.Error, ImportError, TypeError) as error:
         raise GrowrlError(f"Cannot make the environment {env_id!r}: {error}") from None
 
 

@@ -77,7 +77,12 @@ def parse_network(name: str) -> NetworkName:
         return NetworkName("atari", (units,), convolutions=tuple(channels))
     kinds = ("conv", "mlp", "atari")
     kind = text.partition(":")[0]
-    if kind not in kinds and re.fullmatch(r"[\w.]+:[^\W\d]\w*", name.strip()):
+    if re.search(r"\.py:|[/\\]", name):
+        raise GrowrlError(
+            f"{name!r} names a file. Name its module, as in nets:make for the function make in "
+            "nets.py, and run from that file's folder."
+        )
+    if kind not in kinds and re.fullmatch(r"\w+(\.\w+)*:[^\W\d]\w*", name.strip()):
         return NetworkName("factory", factory=name.strip())
     hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(

@@ -6,6 +6,7 @@ Each command is a module with `configure(parser)` and `run(arguments)`. It impor
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
+            warnings.showwarning = _warn
             _dispatch(list(sys.argv[1:] if argv is None else argv))
     except GrowrlError as error:
         _say(f"error: {error}")
@@ -72,7 +73,15 @@ def _dispatch(words: list[str]) -> None:
     command = import_module(f"growrl.cli.{name}")
     parser = Parser(prog=f"growrl {name}", description=command.__doc__)
     command.configure(parser)
+    # As under `python -m`, a network factory or an environment may live in the working folder.
+    if "" not in sys.path:
+        sys.path.append("")
     command.run(parser.read(rest))
+
+
+def _warn(message: Warning | str, *_: object, **__: object) -> None:
+    # Gymnasium colours and labels its warnings itself, on a terminal or not.
+    _say("warning: " + re.sub(r"\x1b\[[\d;]*m(WARN: )?", "", str(message)))
 
 
 def _say(message: str) -> None:

@@ -25,6 +25,10 @@ def format_return(mean: float, sem: float | None) -> str:
     return f"{mean:.2f}" if sem is None else f"{mean:.2f} +/- {sem:.2f}"
 
 
+def format_episodes(count: int) -> str:
+    return "1 episode" if count == 1 else f"{count} episodes"
+
+
 class RunDisplay(Observer):
     """Prints a run's decisions and progress. Close it before printing anything else."""
 
@@ -68,7 +72,7 @@ class RunDisplay(Observer):
             f"{(progress.frame - frame) / max(now - then, 1e-9):,.0f} frames/s, {progress.phase}, "
             f"{progress.parameters:,} parameters, return {'-' if score is None else f'{score:.1f}'}"
         )
-        share = f"{progress.frame / progress.frames:.0%}"
+        share = f"{min(1, progress.frame / progress.frames):.0%}"  # PPO finishes its last rollout
         if not self._live:
             self._console.print(f"frame {progress.frame:,} ({share}): {status}")
             return
@@ -97,7 +101,7 @@ class RunDisplay(Observer):
 
     def testing(self, episodes: int) -> None:
         self.close()
-        self._console.print(f"Testing the exported policy on {episodes} episodes")
+        self._console.print(f"Testing the exported policy on {format_episodes(episodes)}")
 
     def notice(self, message: str) -> None:
         self._console.print(f"Note: {message}")

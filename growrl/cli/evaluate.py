@@ -5,7 +5,7 @@ With no options this repeats the test of the run that exported it, and gives the
 
 import argparse
 
-from growrl.cli.display import format_return
+from growrl.cli.display import format_episodes, format_return
 from growrl.cli.parsing import Parser, add_settings, given_settings, user_path
 from growrl.runs.folder import policy_path
 from growrl.runs.scoring import Protocol, score_policy
@@ -20,9 +20,10 @@ def run(arguments: argparse.Namespace) -> None:
     score = score_policy(policy_path(arguments.policy), **given_settings(arguments))
     protocol, result = score.protocol, score.result
     manner = f"epsilon {protocol.epsilon:g}" if protocol.epsilon else "greedy"
+    spread = f" (mean and standard error; from {min(result.returns):g} to {max(result.returns):g})"
     print(
-        f"Test return  {format_return(result.mean, result.sem)} "
-        f"(mean and standard error; from {min(result.returns):g} to {max(result.returns):g})\n"
-        f"Protocol     {protocol.env}, {protocol.episodes} episodes of test seed {protocol.seed}, "
-        f"{manner}, {result.frames:,} frames"
+        f"Test return  {format_return(result.mean, result.sem)}"
+        f"{'' if result.sem is None else spread}\n"
+        f"Protocol     {protocol.env}, {format_episodes(protocol.episodes)} of test seed "
+        f"{protocol.seed}, {manner}, {result.frames:,} frames"
     )

@@ -1,6 +1,7 @@
 """The `--out FILE` of the commands that write one file."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,4 +25,8 @@ def check_output(arguments: argparse.Namespace, suffixes: Sequence[str]) -> str:
         )
     if out.exists() and not arguments.overwrite:
         raise GrowrlError(f"{out} exists. Choose another name, or add --overwrite.")
+    nearest = next(folder for folder in out.parents if folder.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        cause = "is read-only" if nearest.is_dir() else "is not a folder"
+        raise GrowrlError(f"Cannot write {out}: {nearest} {cause}. Give another --out.")
     return out.suffix.lower()

@@ -5,17 +5,20 @@ give the same messages. A flag that is not given leaves no trace, so it override
 """
 
 import argparse
+import itertools
 import re
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from growrl.errors import GrowrlError, suggest, unknown
+from growrl.errors import GrowrlError, unknown
 from growrl.options import Options, clean_key
 
 _SETTING = "setting:"  # marks the entries of a namespace that are settings
+_YES_OR_NO = ("true", "false", "yes", "no", "on", "off", "1", "0")
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,6 +29,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options
         )
+        # Argparse takes -1e-3 and -5k for flags, and would say that a value is missing.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         words = [_clean_flag(word) for word in words]
@@ -36,8 +41,13 @@ class Parser(argparse.ArgumentParser):
                 nested = [known for known in flags if known.endswith(f".{flag[2:]}")]
                 if nested:
                     raise GrowrlError(f"Unknown flag {flag!r}. Did you mean {nested[0]!r}?")
-                hint = suggest(flag, flags)
-                self.error(f"Unknown flag {flag!r}. {hint if hint.endswith('?') else ''}")
+                # With their dashes, any two short flags would look alike.
+                near = get_close_matches(flag[2:], [known[2:] for known in flags], n=1)
+                hint = f"Did you mean '--{near[0]}'?" if near else ""
+                self.error(f"Unknown flag {flag!r}. {hint}")
+        for flag, value in itertools.pairwise(words):
+            if f"--no-{flag[2:]}" in flags and value.lower() in _YES_OR_NO:
+                raise GrowrlError(f"{flag} takes no value. Write {flag} or --no-{flag[2:]}.")
         return self.parse_args(words)
 
     def error(self, message: str) -> NoReturn:
@@ -103,7 +113,10 @@ def user_path(text: str) -> Path:
     """A path argument. Shells leave the `~` in `--out=~/runs` and in quotes as it is."""
     if not text.strip():
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # no user has that name, so it is a file's
+        return Path(text)
 
 
 def _clean_flag(word: str) -> str:

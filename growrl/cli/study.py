@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -42,9 +41,6 @@ def prepare(arguments: argparse.Namespace) -> StudyFolder:
     if arguments.workers is not None and not 1 <= arguments.workers <= _MOST_WORKERS:
         raise GrowrlError(f"--workers must be from 1 to {_MOST_WORKERS:,}.")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # As under `python -m`, a network factory or an environment may live in the working folder.
-    if "" not in sys.path:
-        sys.path.append("")
     return StudyFolder(arguments.out or Path("runs", arguments.study.stem))
 
 

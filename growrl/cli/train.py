@@ -7,18 +7,18 @@ Values in [brackets] are the defaults before a recipe or strategy changes them.
 import argparse
 import itertools
 import re
-import sys
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from growrl.cli.display import RunDisplay, format_return
+from growrl.cli.display import RunDisplay, format_episodes, format_return
 from growrl.cli.parsing import Parser, add_settings, add_switch, given_settings, user_path
 from growrl.cli.signals import stop_requests
 from growrl.errors import GrowrlError
+from growrl.options import clean_key
 from growrl.runs.folder import RunFolder
-from growrl.runs.recipes import merge, resolve
+from growrl.runs.recipes import RECIPES, merge, resolve
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import read_settings
 
@@ -52,9 +52,6 @@ def configure(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     file = read_settings(arguments.config) if arguments.config else {}
     flags = given_settings(arguments)
-    # As under `python -m`, a network factory or an environment may live in the working folder.
-    if "" not in sys.path:
-        sys.path.append("")
     try:
         out, summary = _train(arguments, file, flags)
     except GrowrlError as error:
@@ -76,16 +73,27 @@ def _train(
 
         if arguments.resume:
             return arguments.resume, launch.resume(arguments.resume, given, display)
+        for key, flag in _outweighed(merge(file), flags):
+            display.notice(f"{arguments.config} sets {key}, and --{flag} leaves that as it is.")
         if settings is None:
-            out = out or _new_folder(f"{arguments.source.resolve().stem}-branch")
-            return out, launch.branch(arguments.source, given, out, display, overwrite=overwrite)
-        for flag, key in (("strategy", "plan"), ("frames", "budget")):
-            if flag in flags and key in merge(file).get("schedule", {}):
-                display.notice(
-                    f"{arguments.config} sets schedule.{key}, and --{flag} leaves it so."
+            with _run_folder(out, f"{arguments.source.resolve().stem}-branch") as out:
+                return out, launch.branch(
+                    arguments.source, given, out, display, overwrite=overwrite
                 )
-        out = out or _new_folder(f"{settings.env}-{settings.strategy}")
-        return out, launch.start(settings, out, display, overwrite=overwrite)
+        with _run_folder(out, f"{settings.env}-{settings.strategy}") as out:
+            return out, launch.start(settings, out, display, overwrite=overwrite)
+
+
+def _outweighed(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Settings of the file that win over what a flag would have brought with it, and that flag."""
+    for flag, key in (("strategy", "plan"), ("frames", "budget")):
+        if flag in flags and key in file.get("schedule", {}):
+            yield f"schedule.{key}", flag
+    recipes = {clean_key(layer["recipe"]) for layer in (file, flags) if "recipe" in layer}
+    if len(recipes) == 2:
+        theirs = {key for name, recipe in RECIPES.items() if name in recipes for key in recipe}
+        if keys := sorted(theirs & set(file) - set(flags)):
+            yield ", ".join(keys), "recipe"
 
 
 def _is_about(message: str, values: Mapping[str, Any]) -> bool:
@@ -95,18 +103,39 @@ def _is_about(message: str, values: Mapping[str, Any]) -> bool:
     return rest.partition(".")[0] in values.get(table, ()) if rest else table in values
 
 
-def _new_folder(name: str) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", name).lower()
-    paths = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+@contextmanager
+def _run_folder(out: Path | None, name: str) -> Iterator[Path]:
+    """`out`, or a new folder in runs/ that goes again if nothing is written to it.
+
+    Creating it is what claims the name, so that runs started together each get their own.
+    """
+    if out is not None:
+        yield out
+        return
+    runs, name = Path("runs"), re.sub(r"[^\w.-]+", "-", name).lower()
+    first_run = not runs.exists()
+    runs.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = runs / f"{name}-{number}"
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+            if first_run:
+                runs.rmdir()
 
 
 def _print_summary(folder: RunFolder, summary: Mapping[str, Any]) -> None:
     start, final = summary["start_parameters"], summary["parameters"]
     score = format_return(summary["test_return_mean"], summary["test_return_sem"])
+    manner = "" if summary["test_return_sem"] is None else "mean and standard error of "
     print(
         f"\nParameters   {start:,} at the start, {final:,} in the policy ({final / start:.1%})\n"
-        f"Test return  {score} (mean and standard error of {summary['test_episodes']} episodes, "
+        f"Test return  {score} ({manner}{format_episodes(summary['test_episodes'])}, "
         f"after {summary['frames']:,} frames)\n"
         f"Plot         {folder.curves}\n"
         f"Policy       {folder.policy} ({summary['policy_bytes']:,} bytes)"

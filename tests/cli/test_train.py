@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from growrl.cli import COMMANDS, main
+from growrl.runs import launch
 from growrl.runs.folder import RunFolder
 from growrl.runs.settings import Settings
 from growrl.tracking.schedule import Schedule
@@ -88,6 +90,20 @@ def test_the_short_flags_of_minatars_example(tmp_path, capsys):
         ("train -g breakout --network no.such:thing", "cannot import 'no.such'"),
         ("train -g breakout --network tests.runs.networks:forgets_to_convert", "Convert the obs"),
         ("train -g CartPole-v1 --network conv:4x4", "mlp:100"),
+        ("train -g breakout -a -1e-3", "learning_rate: '-1e-3' is not allowed. It must be greater"),
+        ("train -g breakout --lr 1", "Unknown flag '--lr'. See:"),
+        ("train -g breakout --double-q False", "Write --double-q or --no-double-q"),
+        ("train -g CartPole-v1 --recipe ppo -r", "replay: only DQN"),
+        ("train -g CartPole-v1 --recipe ppo -t", "target_network: only DQN"),
+        ("train -g breakout --network nets.py:make", "as in nets:make"),
+        ("train -g breakout --network ./my/nets:make", "as in nets:make"),
+        ("train -g breakout --network .nets:make", "package.module:factory"),
+        *(
+            (f"train -g {module}:Mine-v0", "package.module:Name-v0")
+            for module in ("", ".mine", "a:b", "mine.py", "./mine")
+        ),
+        ("train -g tests.runs.environments:Varid-v0", "Did you mean 'Varied-v0'"),
+        ("evaluate ~no-such-user/file", "no policy file at ~no-such-user"),
         ("train --config missing.toml", "Cannot read missing.toml"),
         ("train --resume nowhere", "nowhere holds no run"),
         ("train --from nowhere", "nowhere holds no run"),
@@ -107,3 +123,94 @@ def test_a_mistake_is_laid_at_the_file_only_if_it_is_there(tmp_path, capsys):
     assert "error: my.toml: schedule.tries: 0" in capsys.readouterr().err
     assert main(["train", "--config", "my.toml", "--schedule.tries=1", "--gamma=2"]) == 2
     assert "error: gamma: '2'" in capsys.readouterr().err
+
+
+def test_runs_that_start_together_get_a_folder_each(monkeypatch):
+    assemble = launch.assemble
+
+    def overtaken(settings):
+        if settings.seed == 1:
+            assert main(f"train -g breakout --seed 2 {SMALL}".split()) == 0
+        return assemble(settings)
+
+    monkeypatch.setattr(launch, "assemble", overtaken)
+    assert main(f"train -g breakout --seed 1 {SMALL}".split()) == 0
+    seeds = {path.name: RunFolder(path).read_summary()["seed"] for path in Path("runs").iterdir()}
+    assert seeds == {"breakout-static-1": 1, "breakout-static-2": 2}
+
+
+def test_every_command_finds_an_environment_in_the_working_folder(monkeypatch, capsys):
+    Path("local_games.py").write_text(
+        "import gymnasium as gym\n"
+        "cart = 'gymnasium.envs.classic_control:CartPoleEnv'\n"
+        "gym.register('Local-v0', cart)\n"
+        "gym.register('Misbuilt-v0', cart, kwargs={'wheels': 3})\n"
+    )
+    train = "train -g local_games:Local-v0 --frames 20 --test-episodes 1 -o run"
+    for words in (train, "evaluate run --env local_games:Local-v0"):
+        monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+        sys.modules.pop("local_games", None)
+        assert main(words.split()) == 0
+        printed = capsys.readouterr()
+        assert "1 episode" in printed.out and "standard error" not in printed.out
+    assert "warning: Overriding environment" in printed.err and "\x1b" not in printed.err
+    assert main(["train", "-g", "local_games:Misbuilt-v0"]) == 2
+    assert "'wheels'" in capsys.readouterr().err
+
+
+def test_a_part_of_a_run_is_not_taken_for_a_damaged_run(capsys):
+    assert main(f"train -g breakout -o run {SMALL}".split()) == 0
+    folder = RunFolder(Path("run"))
+    for part in (folder.checkpoint_at(300), folder.checkpoint, folder.policy):
+        assert main(["train", "-l", str(part)]) == 2
+        assert capsys.readouterr().err.endswith("is a part of a run. Give its folder: run\n")
+    assert main(["train", "--from", str(folder.policy)]) == 2
+    assert "it is of the kind 'policy'. Give a checkpoint file" in capsys.readouterr().err
+
+
+def test_a_file_that_outweighs_a_flag_is_pointed_out(capsys):
+    assert main(f"train -g breakout -o run {SMALL}".split()) == 0
+    again = "train --config run/config.toml"
+    assert main(f"{again} --recipe reference --n-step 1".split()) == 0
+    assert (
+        "sets decay_to, epsilon_end, frames, optimizer, optimizer_eps, target_every, update_every, "
+        "and --recipe leaves that as it is"
+    ) in capsys.readouterr().out
+    assert main(f"{again} --from run --frames 400 --strategy prune --recipe Fast".split()) == 0
+    printed = capsys.readouterr().out
+    assert "sets schedule.plan, and --strategy" in printed and "--recipe" not in printed
+
+
+def test_a_run_that_ends_short_of_its_target_says_how_to_reach_it(capsys):
+    short = "--strategy prune --schedule.target-parameters 300 --learning-starts 10 --episodes 3"
+    assert main(f"train -g breakout -o run {SMALL} {short}".split()) == 1
+    assert "no policy. Go on with: growrl train --resume run --episodes" in capsys.readouterr().err
+    assert main(["train", "--resume", "run", "--episodes", "1000"]) == 0
+    assert RunFolder(Path("run")).read_summary()["parameters"] <= 300
+    assert "Note:" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "note", "flag"),
+    [
+        ("--learning-starts 500", "before its first update", "--frames"),
+        ("--learning-starts 10 --episodes 3 --strategy grow", "before its plan did", "--episodes"),
+    ],
+)
+def test_a_run_says_what_its_budget_left_undone(capsys, flags, note, flag):
+    assert main(f"train -g breakout -o run {SMALL} {flags}".split()) == 0
+    assert f"{note}. To train on: growrl train --resume run {flag}" in capsys.readouterr().out
+    assert main(["train", "--resume", "run"]) == 0
+    assert f"To extend it, add {flag} " in capsys.readouterr().out
+
+
+def test_progress_ends_at_100_percent_when_a_rollout_passes_the_budget(capsys):
+    ppo = "--recipe ppo --environments 2 --rollout-steps 16 --network mlp:4 --test-episodes 2"
+    assert main(f"train -g CartPole-v1 {ppo} --frames 40".split()) == 0
+    assert "frame 64 (100%)" in capsys.readouterr().out
+
+
+def test_atari_under_the_recipe_for_classic_control_is_pointed_out(capsys):
+    short = "--network mlp:1 --frames 2 --episode-limit 2 --test-episodes 1 --backend torch"
+    assert main(f"train -g Pong-v4 {short} --batch-size 1 --validate-every 9".split()) == 0
+    assert "For Atari, add --recipe atari" in capsys.readouterr().out

@@ -100,6 +100,22 @@ def test_a_mistake_writes_nothing(name, file, flags, message, command, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "flags"),
+    [
+        ("export", "a.safetensors", []),
+        ("play", "a.gif", []),
+        ("compress", "a.safetensors", ["--target-parameters", "500"]),
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(
+    name, file, flags, command, tmp_path
+):
+    (tmp_path / "taken").touch()
+    printed = command(name, POLICY, "--out", tmp_path / "taken" / "new" / file, *flags, status=2)
+    assert "taken is not a folder" in printed and "validation" not in printed
+
+
 def test_inspect_prints_a_row_for_each_layer(command):
     table = command("inspect", POLICY)
     # (6 x 36 + 6) x 3 stages, two gates and one link for each of the 6 channels
