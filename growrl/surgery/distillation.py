@@ -106,11 +106,24 @@ def give_course(
 def _take_on(net: nn.Module, student: nn.Module) -> None:
     if not isinstance(student, nn.Module):
         raise GrowrlError(f"student must be a network, not a {type(student).__name__}.")
+    _check_frozen(net, student)
     before = outputs_on(net, net, example_input(net), "network")
     reinstate(net, capture(student))
     after = outputs_on(net, net, example_input(net), "student")
     if [t.shape for t in before] != [t.shape for t in after]:
         raise GrowrlError("The student's outputs have another shape. Give it the same actions.")
+
+
+def _check_frozen(net: nn.Module, student: nn.Module) -> None:
+    """A student's untrained weights must not land where nothing would ever train them."""
+    own = dict(net.named_parameters())
+    for name, theirs in student.named_parameters():
+        frozen = name in own and not own[name].requires_grad
+        if frozen and theirs.requires_grad and not own[name].equal(theirs.to(own[name])):
+            raise GrowrlError(
+                f"{name!r} is frozen, and the student would replace it with weights that then "
+                "never train. Copy it into the student, or unfreeze it."
+            )
 
 
 def _renew(edit: Edit) -> None:

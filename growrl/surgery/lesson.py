@@ -1,6 +1,7 @@
 """The states and targets of one distillation, and the training on them."""
 
 from collections.abc import Sized
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from growrl.surgery.state import autograd, in_mode, observing
 from growrl.surgery.value_scale import Heads
 
 _CHUNK = 1024
+_SHORTEST_CHUNK = 16
 _SAMPLE = 4096
 _LEAST_VALUE_WEIGHT = 1e-3
 _MARKED = 16_384
@@ -59,12 +61,19 @@ def _rows(inputs: Any, index: Tensor | slice) -> Any:
 
 def outputs_on(net: nn.Module, model: nn.Module, inputs: Any, role: str) -> list[Tensor]:
     """The floating-point outputs of `model`, in eval mode, on inputs that are made for `net`."""
+    return list(_outputs_by_place(net, model, inputs, role).values())
+
+
+def _outputs_by_place(
+    net: nn.Module, model: nn.Module, inputs: Any, role: str
+) -> dict[int, Tensor]:
     (device, dtype), (own_device, own_dtype), chunks = placement(net), placement(model), []
     total = len(tensors_in(inputs)[0])
-    for start in range(0, total, _CHUNK):
+    # A few rows alone would not tell a batch axis from a recurrent state's axis of layers.
+    for start, end in pairwise([*range(0, max(total - _SHORTEST_CHUNK, 1), _CHUNK), total]):
         rows = map_tensors(
             lambda t: t.to(own_device, own_dtype if t.dtype == dtype else t.dtype, copy=True),
-            _rows(inputs, slice(start, start + _CHUNK)),
+            _rows(inputs, slice(start, end)),
         )
         try:
             with observing(model):
@@ -74,14 +83,21 @@ def outputs_on(net: nn.Module, model: nn.Module, inputs: Any, role: str) -> list
                 f"The {role} fails on these inputs ({first_line(error)}). Give batches like the "
                 "example, and networks that take them."
             ) from error
-        size = min(_CHUNK, total - start)
         # What has no leading batch axis, such as a recurrent state, cannot be drawn by rows.
-        chunks.append([t.to(device, dtype) for t in outputs if t.shape[:1] == (size,)])
-    return [torch.cat(parts) for parts in zip(*chunks, strict=False)]
+        chunks.append(
+            {i: t.to(device, dtype) for i, t in enumerate(outputs) if t.shape[:1] == (end - start,)}
+        )
+    return {i: torch.cat([chunk[i] for chunk in chunks]) for i in chunks[0]}
 
 
 def _floats(outputs: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(outputs) if tensor.is_floating_point()]
+
+
+def _frozen_in_eval_mode(net: nn.Module) -> list[nn.Module]:
+    """Training mode would rewrite the running statistics of a frozen encoder."""
+    frozen = (m for m in net.modules() if {p.requires_grad for p in m.parameters()} == {False})
+    return [part for module in frozen for part in module.modules() if not part.training]
 
 
 class Lesson:
@@ -92,7 +108,8 @@ class Lesson:
     ) -> None:
         self._net, self._inputs, self._targets = net, inputs, targets
         self._temperature = temperature
-        own = outputs_on(net, net, _rows(inputs, slice(_CHUNK)), "network")
+        by_place = _outputs_by_place(net, net, _rows(inputs, slice(_CHUNK)), "network")
+        self._places, own = list(by_place), list(by_place.values())
         if not targets or [t.shape[1:] for t in own] != [t.shape[1:] for t in targets]:
             shapes = [[list(t.shape[1:]) for t in side] for side in (targets, own)]
             raise GrowrlError(
@@ -129,7 +146,10 @@ class Lesson:
         # Adam moves what serves the value alone at full speed, however small its weight.
         value_weight = max(course.value_weight, _LEAST_VALUE_WEIGHT)
         net.zero_grad()
+        resting = _frozen_in_eval_mode(net)
         with autograd(True), in_mode(net, training=True):
+            for module in resting:
+                module.training = False
             for rate in course.rates():
                 optimizer.param_groups[0]["lr"] = rate
                 index = torch.randint(len(self._policy), (course.batch_size,), generator=generator)
@@ -174,7 +194,9 @@ class Lesson:
     def _loss(self, index: Tensor, value_weight: float) -> Tensor:
         outputs = _floats(call(self._net, _rows(self._inputs, index)))
         terms = []
-        for i, output in enumerate(t for t in outputs if t.shape[:1] == index.shape):
+        for i, place in enumerate(self._places):
+            # A network that squeezes its output drops the batch axis of a single state.
+            output = outputs[place].reshape(len(index), *self._targets[i].shape[1:])
             weight = self._spreads[i] ** -2
             if i == self._q:
                 terms.append(self._surprise(output, index))

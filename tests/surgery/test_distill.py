@@ -7,7 +7,16 @@ from torch import nn
 
 from growrl import GrowrlError, surgery
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
-from tests.surgery.helpers import assert_in_step, assert_same, outputs, rigged, train, wrapped
+from growrl.surgery.calling import tensors_in
+from tests.surgery.helpers import (
+    assert_in_step,
+    assert_same,
+    outputs,
+    rigged,
+    train,
+    wrap_quietly,
+    wrapped,
+)
 from tests.surgery.zoo import ZOO
 
 
@@ -100,3 +109,60 @@ def test_bad_lessons_change_nothing():
         with pytest.raises(GrowrlError, match=message):
             surgery.distill(net, teacher, batches, steps=5, **options)
         assert_same(surgery.capture(net), before)
+
+
+class Recurrent(nn.Module):
+    """Its state comes first, and has the batch as its second axis."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(5, 6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        steps, state = self.gru(x[None])
+        return state, self.head(steps[0])
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(5, 1)
+
+    def forward(self, x):
+        return self.head(x).squeeze()
+
+
+@pytest.mark.parametrize("kind", [Recurrent, Critic])
+def test_a_single_state_in_a_step_or_left_over_is_no_other_output(kind):
+    torch.manual_seed(0)
+    states, teacher = torch.randn(1025, 5), kind()
+    net = wrap_quietly(kind(), states[:1])
+
+    def error():
+        own, wanted = (tensors_in(model(states))[-1] for model in (net, teacher))
+        return (own - wanted).square().mean()
+
+    before = error()
+    change = surgery.distill(net, teacher, states, steps=150, batch_size=1, learning_rate=0.03)
+    assert change.details["states"] == 1025
+    assert error() < before / 2
+
+
+def with_frozen_encoder():
+    encoder = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU())
+    net = nn.Sequential(encoder.eval().requires_grad_(False), nn.Linear(8, 3))
+    return wrap_quietly(net, torch.randn(2, 5))
+
+
+def test_a_frozen_encoder_keeps_its_weights_and_statistics():
+    net, states = with_frozen_encoder(), torch.randn(64, 5)
+    before = surgery.capture(net[0])
+    surgery.distill(net, Teacher(), states, steps=2)
+    assert_same(surgery.capture(net[0]), before)
+
+    student = with_frozen_encoder().requires_grad_(True)
+    with pytest.raises(GrowrlError, match=r"'0\.0\.weight' is frozen"):
+        surgery.distill(net, Teacher(), states, steps=2, student=student)
+    student[0].load_state_dict(net[0].state_dict())
+    surgery.distill(net, Teacher(), states, steps=2, student=student)
+    assert_same(surgery.capture(net[0]), before)
