@@ -105,6 +105,28 @@ def refill(optimizer: Optimizer, factory: OptimizerFactory, net: nn.Module, stat
             optimizer.state[parameter] = dict(states[names[parameter]])
 
 
+def watch_coverage(optimizer: Optimizer, net: nn.Module) -> Callable[[], None]:
+    """A check, for after a refill, that the factory has followed the network's change."""
+    before = set(net.parameters())
+    trained_all = {p for p in before if p.requires_grad} <= set(_trained_by(optimizer))
+
+    def check() -> None:
+        trained, live = set(_trained_by(optimizer)), dict(net.named_parameters())
+        missing = [name for name, p in live.items() if p.requires_grad and p not in trained]
+        if trained_all and missing:
+            fault = f"leaves out {missing[0]!r}"
+        elif (trained & before).difference(live.values()):
+            fault = "gives parameters that the network no longer has"
+        else:
+            return
+        raise GrowrlError(
+            f"After this change the optimizer function {fault}. Build the optimizer from the "
+            "function's argument, or from a fresh call of parameters() on each part."
+        )
+
+    return check
+
+
 def remember_optimizer(optimizer: Optimizer) -> Callable[[], None]:
     """A function that puts the optimizer back as it is now, provided that it takes no step."""
     attributes = dict(vars(optimizer))

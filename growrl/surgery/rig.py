@@ -44,7 +44,7 @@ class Rig:
         on_change: Callable[[Change], None] | None = None,
     ) -> None:
         wrapping = wrapping_of(net)
-        if isinstance(followers, nn.Module):
+        if isinstance(followers, nn.Module) or not isinstance(followers, Iterable):
             raise GrowrlError("followers must be a list of networks: followers=[target].")
         self.net = net
         self.followers = tuple(followers)
@@ -95,6 +95,7 @@ class Rig:
             with autograd(False):
                 holds, before = self._holder.lift(), count_parameters(self.net)
                 states = self._states()
+                check = self._optimizer and moments.watch_coverage(self._optimizer, self.net)
                 edit = Edit(self.net, generator_from(seed))
                 # The caller's batches and loss may draw from torch's global generator.
                 with seeded(self.net, draw_seed(edit.generator)):
@@ -106,6 +107,8 @@ class Rig:
                     for follower in self.followers:
                         _follow(follower, self.net, origins)
                     self._refill(moments.carry_states(states, origins, self.net))
+                    if check:
+                        check()
                 self._holder.apply(_carry_holds(holds, origins))
             if layers and self._on_change is not None:
                 self._on_change(change)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from growrl import GrowrlError, surgery
 from growrl.storage import load_tree, save_tree
 from tests.surgery.helpers import assert_in_step, assert_same, loss, outputs, rigged, train, wrapped
+from tests.tracking.training import Net, inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::growrl.surgery.LeftAloneWarning")
 
@@ -268,3 +269,36 @@ def test_random_sequences_keep_every_invariant(name):
         snapshots.append(rig.snapshot())
         if dice.random() < 0.5:
             rig.release()
+
+
+@pytest.mark.parametrize(
+    ("choose", "operation", "message"),
+    [
+        (lambda net, first: first, "prune", "leaves out 'conv.weight'"),
+        (lambda net, first: first[2:], "prune", "no longer has"),
+        (
+            lambda net, first: [p for m in net.children() for p in (m.weight, m.bias)],
+            "dendrites",
+            r"leaves out '\w+\.dendrites",
+        ),
+    ],
+)
+def test_an_optimizer_function_that_does_not_follow_the_change_is_refused(
+    choose, operation, message
+):
+    net = Net()
+    batch, first = inputs(0), list(net.parameters())
+    rig = surgery.Rig(surgery.wrap(net, batch), lambda _: optim.Adam(choose(net, first)))
+    before = rig.snapshot()
+    with pytest.raises(GrowrlError, match=message):
+        operations(batch)[operation](net)
+    assert_same(rig.snapshot(), before)
+
+
+def test_an_optimizer_may_train_only_a_part():
+    net = surgery.wrap(Net(), inputs(0))
+    rig = surgery.Rig(net, lambda _: optim.Adam(net.head.parameters()))
+    surgery.add_dendrites(net)
+    assert set(rig.optimizer.param_groups[0]["params"]) == set(net.head.parameters())
+    with pytest.raises(GrowrlError, match="followers must be a list"):
+        surgery.Rig(net, followers=None)
