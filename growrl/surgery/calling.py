@@ -149,7 +149,8 @@ def stream(net: nn.Module, batches: Batches) -> Iterator[Any]:
         and len(tensors_in(batches)) == len(tensors_in(example))
         and len(batches) == len(example)
     )
-    whole = isinstance(batches, Tensor | np.ndarray | Mapping) or hasattr(batches, "inputs")
+    record = hasattr(batches, "inputs") or hasattr(batches, "_fields")
+    whole = record or isinstance(batches, Tensor | np.ndarray | Mapping)
     if whole or one_tuple or not isinstance(batches, Iterable):
         yield batches
     else:

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from growrl.errors import GrowrlError
 from growrl.surgery.arguments import check_number
 from growrl.surgery.calling import draw
 from growrl.surgery.edits import Change, Edit
 from growrl.surgery.groups import Group, known_layout
-from growrl.surgery.importance import activation
+from growrl.surgery.importance import Scores, activation
 from growrl.surgery.layers import MASK
 from growrl.surgery.resizing import (
     at_inputs,
@@ -30,15 +31,16 @@ def dormant_share(net: nn.Module, batch: Any, *, threshold: float = 0.0) -> dict
     groups = list(dict.fromkeys(group for group in survey.groups.values() if not group.locked))
     return {
         name: int(dormant.sum()) / group.width
-        for group, dormant in _dormant(net, groups, batch, threshold).items()
+        for group, dormant in _dormant(_activity(net, groups, batch), threshold).items()
         for name in survey.names_of([group])
     }
 
 
-def _dormant(
-    net: nn.Module, groups: Sequence[Group], batch: Any, threshold: float
-) -> dict[Group, Tensor]:
-    scores = activation(net, groups, draw(net, batch, calls=1), None)
+def _activity(net: nn.Module, groups: Sequence[Group], batch: Any) -> Scores:
+    return activation(net, groups, draw(net, batch, calls=1), None)
+
+
+def _dormant(scores: Scores, threshold: float) -> dict[Group, Tensor]:
     return {group: score <= threshold * score.mean() for group, score in scores.items()}
 
 
@@ -59,7 +61,10 @@ def recycle(
 
     def work(edit: Edit) -> None:
         survey = Survey(net)
-        found = _dormant(net, survey.select_groups("recycle", layers), batch, threshold)
+        scores = _activity(net, survey.select_groups("recycle", layers), batch)
+        if not all(score.isfinite().all() for score in scores.values()):
+            raise GrowrlError("Some activations are not finite. Check the batch and the weights.")
+        found = _dormant(scores, threshold)
         units = {
             group: dormant.nonzero()[:, 0] for group, dormant in found.items() if dormant.any()
         }

@@ -128,7 +128,7 @@ def rewire(
 
     Args:
         net: A wrapped network that has been through `sparsify`.
-        batch: One batch.
+        batch: One batch, or a function that gives one.
         loss: `loss(net, batch)`.
         fraction: The share of each layer's remaining weights to move.
         layers: Names as in `named_modules`. None is every masked layer.
@@ -143,14 +143,13 @@ def rewire(
         hosts = {s: layer for layer in chosen for s in stages_of(layer) if count_masked(s)}
         if not hosts:
             raise NothingToDoError("These layers have no masked weights. Call sparsify first.")
+        data = batch() if callable(batch) else batch
         with observing(net, grad=True, seed=draw_seed(edit.generator)):
             # The same function without its masks shows the gradient of the missing weights.
             dense = [replace_tensor(s, "weight", effective_weight(s).detach()) for s in hosts]
             for stage, layer in hosts.items():
                 set_mask(layer, stage, None)
-            gradients = torch.autograd.grad(
-                loss_on(net, loss, batch), dense, materialize_grads=True
-            )
+            gradients = torch.autograd.grad(loss_on(net, loss, data), dense, materialize_grads=True)
         moved: dict[str, int] = {}
         for (stage, layer), gradient in zip(hosts.items(), gradients, strict=True):
             mask = mask_of(stage)

@@ -1,6 +1,7 @@
 """Each plan step as a call into `growrl.surgery`, and the check that a plan can be carried out."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ from growrl import surgery
 from growrl.errors import GrowrlError
 from growrl.surgery import Change
 from growrl.surgery.calling import draw, placement
-from growrl.surgery.distillation import Course, Tutor, give_course
+from growrl.surgery.course import Course, Tutor
+from growrl.surgery.distillation import give_course
 from growrl.surgery.state import seeded
 from growrl.tracking.plan import Task
 from growrl.tracking.progress import Order
@@ -32,6 +34,16 @@ class Supplies:
     loss: Callable[[Any, Any], Tensor] | None = None
     student: Callable[[str], nn.Module] | None = None
     tutor: Tutor | None = None
+
+    def __post_init__(self) -> None:
+        """None of these is called before its step, which may be hours away."""
+        for name, arguments in (("batches", 0), ("loss", 2), ("student", 1)):
+            given = getattr(self, name)
+            data = name == "batches" and (isinstance(given, Iterable) or hasattr(given, "inputs"))
+            if given is not None and not (_takes(given, arguments) if callable(given) else data):
+                raise GrowrlError(
+                    f"{name} must be a function of {arguments} argument(s): {_HOW_TO_PASS[name]}."
+                )
 
     def require(self, step: Step) -> None:
         needs = {
@@ -54,6 +66,16 @@ class Supplies:
             if not isinstance(student, nn.Module):
                 raise GrowrlError(f"student({name!r}) must return a network, not {student!r}.")
             return student.to(*placement(net))
+
+
+def _takes(function: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*[None] * arguments)
+    except TypeError:
+        return False
+    except ValueError:  # Compiled functions have no signature to read.
+        pass
+    return True
 
 
 def student_sizes(net: nn.Module, schedule: Schedule, supplies: Supplies) -> dict[str, int]:
@@ -79,18 +101,21 @@ def check_tasks(
     for task in tasks:
         step = task.step
         supplies.require(step)
+        of_dendrites = step.step == "prune" and step.prune_what == "dendrites"
         if step.network:
             student, net = supplies.build_student(step.network, net, 0), surgery.copy_of(net)
             surgery.adopt(net, student)
         elif step.layers is not None and step.step != "distill":
-            surgery.check_layers(net, step.step, step.layers)
+            surgery.check_layers(net, "dendrites" if of_dendrites else step.step, step.layers)
         if task.binding and target is not None and surgery.count_parameters(net) > target:
+            # Where dendrites do not suffice, `cut` takes units from any layer.
+            layers = None if of_dendrites else step.layers
             if step.step == "sparsify":
-                surgery.sparsify(surgery.copy_of(net), target_parameters=target, layers=step.layers)
-            elif (smallest := surgery.smallest_size(net, step.layers)) > target:
+                surgery.sparsify(surgery.copy_of(net), target_parameters=target, layers=layers)
+            elif (smallest := surgery.smallest_size(net, layers)) > target:
                 raise GrowrlError(
                     f"target_parameters is {target:,}, and pruning cannot take this network below "
-                    f"{smallest:,}. Raise the target{', or name more layers' * bool(step.layers)}."
+                    f"{smallest:,}. Raise the target{', or name more layers' * bool(layers)}."
                 )
 
 
@@ -111,7 +136,10 @@ def grow(net: nn.Module, order: Order, supplies: Supplies, seed: int, most: int)
 
 
 def renew(net: nn.Module, order: Order, supplies: Supplies, seed: int) -> Change:
-    step, (batch, *_) = order.step, draw(net, supplies.batches, 1)
+    step, batch = order.step, supplies.batches
+    # A function is called inside the operation, where torch's global generator is seeded.
+    if not callable(batch):
+        batch = draw(net, batch, 1)[0]
     if step.step == "recycle":
         return surgery.recycle(
             net, batch, threshold=step.dormant_threshold, layers=step.layers, seed=seed

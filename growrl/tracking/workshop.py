@@ -89,6 +89,8 @@ class Workshop:
         if not change.layers:
             if step.step == "recycle":
                 raise (NotYetError if order.stages > 1 else NothingToDoError)("no unit is dormant")
+            if step.step == "rewire":
+                raise NothingToDoError("no weight would move at this rewire_ratio and gradient")
             raise NothingToDoError("the network is that sparse already")
         if change.parameters_after != change.parameters_before:
             self.records = replace(self.records, trial=None)

@@ -1,5 +1,7 @@
 """Sparsify, rewire and recycle."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 from torch import nn
@@ -91,3 +93,20 @@ def test_a_fixed_size_does_not_stop_recycling():
     net, batch = wrapped("hard_coded_flatten"), ZOO["hard_coded_flatten"].inputs(16)
     net.conv.bias.data[0] = -100
     assert "conv" in surgery.recycle(net, batch).layers
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_recycling_refuses_activations_that_are_not_finite(bad):
+    net, batch = wrapped("built_in_mlp"), ZOO["built_in_mlp"].inputs(8)
+    batch[0, 0] = bad
+    with pytest.raises(GrowrlError, match="not finite"):
+        surgery.recycle(net, batch, threshold=0.1)
+
+
+def test_a_named_tuple_is_one_batch():
+    net, states = wrapped("built_in_mlp"), ZOO["built_in_mlp"].inputs(8)
+    batch = namedtuple("Transitions", "states next_states")(states, states)
+    change = surgery.add_dendrites(net, batches=batch, loss=lambda net, b: loss(net, b.states))
+    assert max(change.details["gain_per_parameter"].values()) > 0
+    with pytest.raises(GrowrlError, match="This Transitions is neither"):
+        surgery.recycle(net, batch)

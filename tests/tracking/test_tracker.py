@@ -285,6 +285,10 @@ def test_the_seed_decides_growth_and_the_global_generator_is_left_alone():
         ({}, {"scheduler": lambda optimizer: None}, "must return a scheduler"),
         ({}, {"followers": [Net(2, 2)]}, "follower differs"),
         ({}, {"seed": -1}, "seed must be"),
+        ({}, {"batches": inputs}, "batches must be a function of 0 argument"),
+        ({}, {"batches": 256}, "batches must be a function"),
+        ({}, {"loss": lambda batch: 0}, "loss must be a function of 2 argument"),
+        ({}, {"student": "2x4"}, "student must be a function"),
     ],
 )
 def test_a_plan_that_cannot_work_is_refused_at_once(schedule, given, message):
@@ -310,3 +314,31 @@ def test_growth_that_the_target_leaves_no_room_for_names_that_setting():
     run.force(1, 1)
     reasons = [decision.reason for decision in run.tracker.decisions if decision.kind == "skip"]
     assert len(reasons) == 1 and "target_parameters is 150" in reasons[0]
+
+
+@pytest.mark.parametrize("target", [None, 200])
+def test_the_dendrites_of_an_output_layer_can_be_pruned_by_name(target):
+    cut = {"step": "prune", "prune_what": "dendrites"}
+    run = Run(FORCED | {"plan": ["dendrites", cut], "layers": "head", "target_parameters": target})
+    assert run.force(1, 2, 3, 3)[-2:] == ["keep", "complete"]
+    assert run.size <= (target or FULL)
+    assert target or not dendrites_of(run.net.head)
+
+
+def test_batches_from_the_global_generator_follow_the_seed_in_every_step():
+    plan = [{"step": "sparsify", "stages": 1}, "rewire", "recycle"]
+    ends = []
+    for other in (1, 2):
+        settings = FORCED | {"plan": plan, "dormant_threshold": 0.9}
+        run = Run(settings, batches=lambda: torch.randn(8, 2, 4, 4))
+        before = torch.manual_seed(other).get_state()
+        assert run.force(1, 1, 1).count("restructure") == 3
+        assert torch.equal(torch.get_rng_state(), before)
+        ends.append(run.everything())
+    assert same(*ends)
+
+
+def test_a_rewiring_that_moves_nothing_says_why():
+    run = Run(FORCED | {"plan": ["sparsify", "rewire"], "stages": 1, "rewire_ratio": 1e-4})
+    assert run.force(1, 1)[-2:] == ["skip", "complete"]
+    assert "no weight would move" in run.tracker.decisions[-2].reason
