@@ -65,7 +65,7 @@ class Holder:
         # If all that was growing has been pruned, a backward pass would fail.
         if not any(parameter.requires_grad for parameter in self._net.parameters()):
             self.lift()
-        if self._handles and self._optimizer is not None:
+        if held and self._optimizer is not None:
             self._handles.append(self._optimizer.register_step_pre_hook(self._save))
             self._handles.append(self._optimizer.register_step_post_hook(self._write_back))
 
@@ -80,9 +80,14 @@ class Holder:
         return holds
 
     def _save(self, optimizer: Optimizer, *_: Any) -> None:
+        held = wrapping_of(self._net).held
+        for parameter, where in held.items():
+            # An actor-critic loop switches `requires_grad` off and on for whole networks.
+            if where is None:
+                parameter.requires_grad, parameter.grad = False, None
         self._before_step = [
             (tensor, where.to(tensor.device), tensor.detach().clone())
-            for parameter, where in wrapping_of(self._net).held.items()
+            for parameter, where in held.items()
             if where is not None
             for tensor in (parameter, *optimizer.state.get(parameter, {}).values())
             if isinstance(tensor, Tensor) and tensor.shape == where.shape

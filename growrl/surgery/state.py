@@ -43,7 +43,14 @@ class Wrapping:
         return Wrapping(example, self.convention, self.dtype, set(self.warned))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Wrapping, (self.example, self.convention, self.dtype, self.warned)
+        return _unpickled, (list(self.held), self.example, self.convention, self.dtype, self.warned)
+
+
+def _unpickled(held: list[nn.Parameter], *fields: Any) -> Wrapping:
+    """As in a deep copy, nothing stays held in a network that the user has pickled."""
+    for parameter in held:
+        parameter.requires_grad = True
+    return Wrapping(*fields)
 
 
 def is_wrapped(net: nn.Module) -> bool:

@@ -87,6 +87,12 @@ class PhaseMachine:
         if resized:
             self._wait()
 
+    def end_growth(self, cause: str) -> None:
+        """Go from a growth phase to the trial of what grew."""
+        self.subject.release()
+        self._enter("trial")
+        self._record("switch", f"{cause}; all parameters train again")
+
     @property
     def _task(self) -> Task:
         return self.tasks[self.state.task]
@@ -106,9 +112,7 @@ class PhaseMachine:
             self._continue_instalments(at_once=force or spent)
         elif cause := (_FORCED if force else self._clock.trigger()):
             if state.stage == "growth":
-                self.subject.release()
-                self._enter("trial")
-                self._record("switch", f"{cause}; all parameters train again")
+                self.end_growth(cause)
             elif state.stage == "waiting":
                 self._start(cause)
             else:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from growrl import storage, surgery
 from growrl.errors import GrowrlError
-from growrl.surgery.distillation import Tutor
+from growrl.surgery.course import Tutor
+from growrl.surgery.holding import holds_of
 from growrl.surgery.state import wrapping_of
 from growrl.tracking import operations
 from growrl.tracking.decisions import Decision, Event, Phase
@@ -64,7 +65,7 @@ class Tracker:
         _tutor: Tutor | None = None,  # not public: how growrl's own loop compiles distillation
     ) -> None:
         wrapping_of(net)
-        _check_arguments(schedule, seed, loss=loss, student=student)
+        _check_arguments(schedule, seed)
         supplies = operations.Supplies(batches, loss, student, _tutor)
         sizes = operations.student_sizes(net, schedule, supplies)
         seed = torch.initial_seed() if seed is None else int(seed)
@@ -182,8 +183,7 @@ class Tracker:
 
     def load(self, path: str | os.PathLike[str], *, new_plan: bool = False) -> None:
         """Go on from a file that `save` wrote. The network may be freshly wrapped."""
-        state = storage.load_tree(path, kind="tracker", version=_VERSION)
-        self.load_state_dict(state, new_plan=new_plan)
+        self.load_state_dict(read_state(path), new_plan=new_plan)
 
     def _load(self, state: Mapping[str, Any], new_plan: bool) -> None:
         if state["version"] > _VERSION:
@@ -226,16 +226,21 @@ class Tracker:
         with self._transaction():
             resized = change.parameters_after != change.parameters_before
             self._machine.changed_by_hand(change.summary, resized=resized)
+            if self.phase == "growth" and not holds_of(self._shop.net):
+                self._machine.end_growth(f"{change.operation} by hand has left nothing to hold")
 
 
-def _check_arguments(schedule: Schedule, seed: int | None, **functions: object) -> None:
+def read_state(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The `state_dict` in a file that `Tracker.save` wrote."""
+    state: dict[str, Any] = storage.load_tree(path, kind="tracker", version=_VERSION)
+    return state
+
+
+def _check_arguments(schedule: Schedule, seed: int | None) -> None:
     if not isinstance(schedule, Schedule):
         raise GrowrlError(f"schedule must be a growrl.Schedule(plan=[...]), not {schedule!r:.60}.")
     if seed is not None and (not hasattr(seed, "__index__") or seed < 0):
         raise GrowrlError(f"seed must be a whole number from 0 up, not {seed!r}.")
-    for name, function in functions.items():
-        if function is not None and not callable(function):
-            raise GrowrlError(f"{name} must be a function, not a {type(function).__name__}.")
     waits_for_deadline = "deadline" in schedule.model_fields_set and schedule.target_parameters
     if waits_for_deadline and schedule.budget is None:
         warnings.warn(
