@@ -14,7 +14,7 @@ from growrl import surgery
 from growrl.errors import GrowrlError, missing_extra
 from growrl.options import parse_count
 from growrl.tracking.schedule import Schedule
-from growrl.tracking.tracker import Tracker
+from growrl.tracking.tracker import Tracker, read_state
 
 try:
     from stable_baselines3 import DQN
@@ -54,7 +54,7 @@ class TrackerCallback(BaseCallback):
     """Validates a `DQN` as it learns, and restructures its Q-network as `schedule` says.
 
     Args:
-        schedule: Without a `budget`, it gets the number of validations in the first `learn` call.
+        schedule: Without a `budget`, its plan is paced to end with the first `learn` call.
         validation_env: An environment that training does not use. Its episodes must end.
         validate_every: Timesteps between validations, counted from `learning_starts`.
         episodes: Greedy episodes in one validation.
@@ -107,6 +107,7 @@ class TrackerCallback(BaseCallback):
 
     def _attach(self) -> None:
         model, policy, schedule = self.model, self.model.policy, self._schedule
+        saved = None if self._resume_from is None else read_state(self._resume_from)
         if schedule.budget is None:
             stride = -(-self._every // model.n_envs) * model.n_envs
             budget = (model._total_timesteps - self._last) // stride
@@ -115,7 +116,8 @@ class TrackerCallback(BaseCallback):
                     "This run ends before its first validation. Lower validate_every "
                     f"({self._every:,}) or learning_starts ({model.learning_starts:,})."
                 )
-            schedule = schedule.replace(budget=budget)
+            done = saved["progress"]["validation"] if saved else 0
+            schedule = schedule.replace(budget=done + budget)
         assert model._last_obs is not None
         example, _ = policy.obs_to_tensor(model._last_obs)
         for net in (model.q_net, model.q_net_target):
@@ -133,10 +135,10 @@ class TrackerCallback(BaseCallback):
             student=self._build_student,
             seed=model.seed,
         )
-        if self._resume_from is None:
+        if saved is None:
             tracker.optimizer.state.update(policy.optimizer.state)
         else:
-            tracker.load(self._resume_from)
+            tracker.load_state_dict(saved)
         self._tracker, policy.optimizer, model.lr_schedule = tracker, tracker.optimizer, self._rate
         self._env.seed(_VALIDATION_SEEDS + (model.seed or 0))
         self._take_over_changes()

@@ -127,3 +127,15 @@ def test_mistakes_are_named():
         _ = callback().tracker
     with pytest.raises(GrowrlError, match="validate_every must be at least 1"):
         TrackerCallback(growrl.Schedule(), gym.make("CartPole-v1"), validate_every=0)
+
+
+def test_a_resumed_plan_has_the_validations_of_the_new_call_too(tmp_path):
+    settings = {"plan": ["prune"], "trigger": "fixed", "first": 4, "every": 1}
+    tracking = callback(budget=10, **settings)
+    dqn().learn(200, callback=tracking)
+    tracking.tracker.save(tmp_path / "tracker.safetensors")
+    resumed = callback(tmp_path / "tracker.safetensors", **settings)
+    dqn().learn(150, callback=resumed)
+    assert resumed.tracker.schedule.budget == 3 + 2
+    first = resumed.tracker.decisions[0]
+    assert (first.kind, first.validation) == ("restructure", 4)
