@@ -1,5 +1,6 @@
 """Writing a file so that a crash or a full disk leaves the old one, never half of the new."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from pathlib import Path
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """Replace `path` with `data` in one step, creating its folder. Raises `OSError` on failure."""
     path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "This is a folder; give a file's name", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

@@ -59,3 +59,9 @@ def test_objects_are_refused_and_the_old_file_stays(path):
     with pytest.raises(GrowrlError, match="without pickle"):
         save_tree(path, {"x": object()}, kind="test", version=1)
     assert path.read_bytes() == before
+
+
+def test_a_folder_in_place_of_a_file_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(IsADirectoryError, match="give a file's name"):
+        save_tree(".", {}, kind="tracker", version=1)

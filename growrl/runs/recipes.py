@@ -87,6 +87,7 @@ _MOUNTAIN_CAR = {
 _FULL_VALIDATIONS = 200
 _FULL_PHASES = {"patience": 25, "warmup": 5}
 _FEWEST_VALIDATIONS = 30
+_SHORTEST_PONG = 3_000  # emulator frames
 _VALIDATION_SHARE = 0.3  # a validation frame has no update, so this is under a fifth of the time
 
 
@@ -166,7 +167,10 @@ def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:
 
 def _scaled_to_validations(settings: Settings, start: int) -> dict[str, Any]:
     every = max(settings.validate_every, settings.frames_per_stretch)
-    validations = settings.frames // every - max(start, settings.learning_starts) // every
+    frames = settings.frames
+    if settings.episodes and "Pong" in settings.env:  # the plan must fit even if every game is lost
+        frames = min(frames, start + settings.episodes * _SHORTEST_PONG // settings.frame_skip)
+    validations = frames // every - max(start, settings.learning_starts) // every
     share = min(1.0, validations / _FULL_VALIDATIONS)
     schedule: dict[str, Any] = {key: max(1, round(n * share)) for key, n in _FULL_PHASES.items()}
     schedule["every"] = max(1, validations // 8)

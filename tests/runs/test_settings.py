@@ -47,6 +47,11 @@ def test_later_layers_win_key_by_key():
     assert (settings.seed, settings.schedule.patience, settings.schedule.tries) == (2, 7, 1)
 
 
+def test_a_plan_on_pong_fits_in_the_fewest_frames_that_its_episodes_can_take():
+    settings = resolve({"env": "PongNoFrameskip-v4", "strategy": "prune"})
+    assert settings.schedule.budget * settings.validate_every == 500 * 3_000
+
+
 def test_a_short_budget_scales_the_schedule():
     settings = resolve({"env": "breakout", "strategy": "grow", "frames": "65k"})
     assert (settings.validate_every, settings.schedule.budget) == (2_000, 30)
