@@ -13,7 +13,7 @@ from growrl.policies.rewrites import REWRITES
 from growrl.policies.tape import UNSUPPORTED, CaptureError, Tape
 from growrl.policies.translation import geometry, translate
 from growrl.surgery.calling import tensors_in
-from growrl.surgery.layers import dendrites_of, has_foreign_forward, is_stock
+from growrl.surgery.layers import dendrites_of, has_foreign_forward, has_torchs_forward, is_stock
 from growrl.surgery.layouts import own_tensors
 
 _BRANCHES = "its forward reads a tensor's value into Python, as an `if` on a tensor does"
@@ -54,7 +54,7 @@ def _as_layer(module: nn.Module) -> tuple[str, dict[str, Any]] | None:
         if module.padding_mode != "zeros":
             attributes["padding_mode"] = module.padding_mode
         return "conv", attributes
-    if not type(module).forward.__module__.startswith("torch.nn."):
+    if not has_torchs_forward(module):
         return None
     if isinstance(module, nn.LayerNorm):
         return "layer_norm", {"rank": len(module.normalized_shape), "eps": module.eps}

@@ -168,3 +168,8 @@ def _product(layer: Host, input: Tensor, weight: Tensor, bias: Tensor | None) ->
         return functional.linear(input, weight, bias)
     output: Tensor = layer._conv_forward(input, weight, bias)
     return output
+
+
+def has_torchs_forward(module: nn.Module) -> bool:
+    """Whether its class computes with torch's own code. Code from `exec` may name no module."""
+    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.nn.")

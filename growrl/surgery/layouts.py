@@ -8,7 +8,14 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils import parametrize
 
 from growrl.errors import GrowrlError
-from growrl.surgery.layers import MASK, Dendrites, dendrites_of, is_stock, mask_of
+from growrl.surgery.layers import (
+    MASK,
+    Dendrites,
+    dendrites_of,
+    has_torchs_forward,
+    is_stock,
+    mask_of,
+)
 
 _DECLARED = "_growrl_layout"
 _AFFINE = {"weight": 0, "bias": 0}
@@ -100,7 +107,7 @@ def _built_in(module: nn.Module) -> Layout | None:
         if 1 < module.groups == module.in_channels == module.out_channels:
             return Layout(_AFFINE, {}, ("out_channels", "in_channels", "groups"), axis=axis)
         return Layout(_AFFINE, {"weight": 1}, ("out_channels",), ("in_channels",), axis)
-    if not type(module).forward.__module__.startswith("torch.nn."):
+    if not has_torchs_forward(module):
         return None
     if isinstance(module, _NormBase):
         tensors = {**_AFFINE, "running_mean": 0, "running_var": 0}
