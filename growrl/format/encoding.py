@@ -25,6 +25,8 @@ _LONGEST_GAP = 255
 _MASKED_INT8 = -128
 # A row any shorter takes no more room as float16 than as int8 with a scale.
 _SHORTEST_INT8_ROW = 3
+# What an int8 file may spend on float16 matrices: bytes, and bytes for each weight.
+_SPARE_BYTES, _SPARE_SHARE = 300, 0.04
 # About what one more tensor and its shape add to the header, beside two copies of its name.
 _SPARSE_HEADER_BYTES = 80
 
@@ -58,14 +60,14 @@ def encode(weights: Weights, precision: Precision) -> tuple[dict[str, Array], di
     """The arrays to store, and the JSON layout that `decode` needs beside them."""
     stored: dict[str, Array] = {}
     sparse: dict[str, list[int]] = {}
-    scales = []
+    scales, spared = [], _spared(weights) if precision == "int8" else ()
     for name, tensor in sorted(weights.tensors.items()):
         if name in weights.tied:
             continue
         if name in weights.buffers or tensor.dtype != np.float32:
             stored[name] = tensor
             continue
-        values = _reduce(name, tensor, precision)
+        values = _reduce(name, tensor, "float16" if name in spared else precision)
         if values.dtype == np.int8:
             scales.append(_largest(tensor))
         mask = weights.masks.get(name)
@@ -90,11 +92,36 @@ def encode(weights: Weights, precision: Precision) -> tuple[dict[str, Array], di
     return stored, {key: value for key, value in layout.items() if value}
 
 
+def _spared(weights: Weights) -> set[str]:
+    """The matrices that an int8 file keeps as float16: those with fewest rows, while there is room.
+
+    They are the output layers. The rows of a Q-network's head are nearly equal, and rounding each
+    on its own drowns the differences that choose the action.
+    """
+    sizes = {
+        name: int(weights.masks[name].sum()) if name in weights.masks else tensor.size
+        for name, tensor in sorted(weights.tensors.items())
+        if name not in weights.tied and name not in weights.buffers and _has_rows(name, tensor)
+    }
+    room, spared = _SPARE_BYTES + _SPARE_SHARE * sum(sizes.values()), set()
+    all_but_largest = sorted(sizes, key=sizes.__getitem__)[:-1]
+    for name in sorted(all_but_largest, key=lambda name: len(weights.tensors[name])):
+        if sizes[name] <= room:
+            room -= sizes[name]
+            spared.add(name)
+    return spared
+
+
+def _has_rows(name: str, tensor: Array) -> bool:
+    """Whether int8 with a scale for each row suits it."""
+    long_rows = tensor.ndim > 1 and math.prod(tensor.shape[1:]) >= _SHORTEST_INT8_ROW
+    return long_rows and tensor.size > 0 and not name.endswith("dendrites.links")
+
+
 def _reduce(name: str, tensor: Array, precision: Precision) -> Array:
     if precision == "float32" or np.abs(tensor).max(initial=0) > np.finfo(np.float16).max:
         return tensor
-    quantised = precision == "int8" and tensor.ndim > 1 and not name.endswith("dendrites.links")
-    if not quantised or math.prod(tensor.shape[1:]) < _SHORTEST_INT8_ROW or not tensor.size:
+    if precision == "float16" or not _has_rows(name, tensor):
         return tensor.astype(np.float16)
     step = _step(_largest(tensor), tensor.ndim)
     levels = np.divide(tensor, step, out=np.zeros_like(tensor), where=step > 0)

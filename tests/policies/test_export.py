@@ -69,6 +69,18 @@ def test_int8_takes_at_most_1_1_bytes_a_parameter_plus_3_kb(name, shape, dendrit
     assert len(exported(net, path, "int8")) <= 1.1 * growrl.size(net).parameters + 3000
 
 
+@pytest.mark.parametrize("name", ["conv:16x128", "conv:4x32", "conv:26-6x31"])
+def test_int8_keeps_the_small_gaps_between_large_values(name, path):
+    net, states = built_in(name), boards(300)
+    with torch.no_grad():
+        net.head.bias.zero_()
+        net.head.weight += 50 * net.head.weight.abs().mean(0)  # as in a trained agent
+    growrl.export(net, path, "int8")
+    own, wanted = growrl.runtime.load_policy(path).q_values(states.numpy()), net(states).detach()
+    own_gaps, gaps = np.diff(own), np.diff(wanted.numpy())
+    assert np.abs(own_gaps - gaps).mean() < 0.03 * np.abs(gaps).mean()
+
+
 def test_five_percent_of_the_reference_network_fits_in_11_kb(path):
     net = grow(built_in("conv:15-3x24"), "tanh", "tanh", layers=["conv", "bottleneck"])
     assert growrl.size(net).parameters >= 6600
