@@ -1,6 +1,7 @@
 """Playing a policy for whole episodes, to validate or to test it."""
 
 import math
+import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +34,15 @@ class Evaluation:
         if len(self.returns) < 2:
             return None
         return statistics.stdev(self.returns) / math.sqrt(len(self.returns))
+
+
+def exploring(act: Act, actions: int, epsilon: float, dice: random.Random) -> Act:
+    """`act`, with a share `epsilon` of its actions replaced by random ones."""
+
+    def explore(observation: NDArray[Any]) -> int:
+        return dice.randrange(actions) if dice.random() < epsilon else act(observation)
+
+    return explore
 
 
 def evaluate(

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from growrl.agents.episodes import EpisodeStream
-from growrl.agents.evaluation import Act
+from growrl.agents.evaluation import Act, exploring
 from growrl.agents.fused import FusedStudent, obstacle
 from growrl.agents.fused.tutor import tutor
 from growrl.agents.torch_learner import greedy_action
-from growrl.surgery.distillation import Course, give_course
+from growrl.surgery.course import Course
+from growrl.surgery.distillation import give_course
 
 _EPSILON = 0.03  # so that the states include slips, and how to recover from them
 _VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
@@ -25,12 +26,12 @@ def gather(
     act: Act, stream: EpisodeStream, actions: int, frames: int, dice: random.Random
 ) -> NDArray[Any]:
     """The states, (frames, *observation), that `act` meets from the start of a new episode."""
+    explore = exploring(act, actions, _EPSILON, dice)
     stream.next_episode(0)
     states = np.empty((frames, *stream.observation.shape), stream.observation.dtype)
     for frame in range(frames):
         states[frame] = stream.observation
-        action = dice.randrange(actions) if dice.random() < _EPSILON else act(stream.observation)
-        if any(stream.step(action)[2:]):
+        if any(stream.step(explore(stream.observation))[2:]):
             stream.next_episode(0)
     return states
 

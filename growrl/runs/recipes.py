@@ -6,8 +6,8 @@ from typing import Any
 from growrl.agents.names import environment_id, is_minatar, looks_like_atari
 from growrl.errors import GrowrlError
 from growrl.options import clean_keys
-from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings, Strategy
-from growrl.runs.strategies import PLANS, student_schedule
+from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings
+from growrl.runs.strategies import strategy_settings, student_schedule
 
 RECIPES: dict[Recipe, dict[str, Any]] = {
     "reference": {},
@@ -113,7 +113,7 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
         raise GrowrlError("No environment is given. Name one, as in --env breakout.")
     named = Settings(**{key: given[key] for key in ("env", "recipe", "strategy") if key in given})
     recipe = named.recipe if "recipe" in given else _default_recipe(named.env)
-    base = merge(RECIPES[recipe], {"recipe": recipe}, _strategy(named.strategy, recipe))
+    base = merge(RECIPES[recipe], {"recipe": recipe}, strategy_settings(named.strategy, recipe))
     if recipe == "ppo" and is_minatar(environment_id(named.env)):
         base |= {key: getattr(named, key) for key in ("network", "frames")}
     if recipe == "mlp" and named.env == "MountainCar-v0":
@@ -126,8 +126,7 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     settings = Settings(**merge(base, given))
     if "plan" in given.get("schedule", {}):
         return settings
-    own = {"schedule": student_schedule(settings, settings.schedule.budget or 1)}
-    return Settings(**merge(base, own, given))
+    return Settings(**merge(base, {"schedule": student_schedule(settings)}, given))
 
 
 def _read(given: Mapping[str, Any], key: str) -> Any:
@@ -139,14 +138,6 @@ def _default_recipe(env: str) -> Recipe:
     if is_minatar(environment_id(env)):
         return "fast"
     return "atari" if looks_like_atari(env) else "mlp"
-
-
-def _strategy(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
-    settings: dict[str, Any] = {"schedule": {"plan": PLANS[strategy]}}
-    if recipe == "reference" and strategy in ("grow", "grow-prune"):
-        settings["schedule"]["cap_phases"] = True
-        settings["scheduler"] = "plateau"
-    return settings
 
 
 def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
 from pydantic import Field
 
 from growrl.agents.environments import Environment, dimensions, make_environment
-from growrl.agents.evaluation import Act, Evaluation, evaluate
+from growrl.agents.evaluation import Act, Evaluation, evaluate, exploring
 from growrl.agents.names import environment_id, short_name
 from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.errors import GrowrlError
@@ -110,12 +109,8 @@ def score_policy(path: Path, **given: Any) -> Score:
 
 def score_actions(act: Act, env: Environment, protocol: Protocol) -> Score:
     """Play `act` on the protocol's test episodes, in `env`."""
-    actions = dimensions(env)[2]
     dice = random.Random(part_seed(protocol.seed, "test exploration"))
-
-    def explore(observation: NDArray[Any]) -> int:
-        return dice.randrange(actions) if dice.random() < protocol.epsilon else act(observation)
-
+    explore = exploring(act, dimensions(env)[2], protocol.epsilon, dice)
     seeds = EpisodeSeeds(protocol.seed, "test")
     return Score(protocol, evaluate(explore, env, seeds, protocol.episodes))
 

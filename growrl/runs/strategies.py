@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from growrl.agents.names import environment_id, is_minatar, parse_network
-from growrl.runs.settings import Settings, Strategy
+from growrl.runs.settings import Recipe, Settings, Strategy
 
 PLANS: dict[Strategy, list[Any]] = {
     "static": [],
@@ -20,7 +20,16 @@ _PHASES = 5  # after the student takes over
 _STUDENT_SHARE = 0.05  # of the frames
 
 
-def student_schedule(settings: Settings, validations: int) -> dict[str, Any]:
+def strategy_settings(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
+    """The strategy's plain plan, and what `recipe` adds to it."""
+    settings: dict[str, Any] = {"schedule": {"plan": PLANS[strategy]}}
+    if recipe == "reference" and strategy in ("grow", "grow-prune"):
+        settings["schedule"]["cap_phases"] = True
+        settings["scheduler"] = "plateau"
+    return settings
+
+
+def student_schedule(settings: Settings) -> dict[str, Any]:
     """What `grow-prune` does in place of its plain plan, or nothing where this was not tuned.
 
     The network trains whole for most of the budget and then teaches a small student. That one
@@ -36,6 +45,7 @@ def student_schedule(settings: Settings, validations: int) -> dict[str, Any]:
         and (start.bottleneck or start.channels) * _PLACES * start.units[0] > 2 * _SURPLUS * target
     ):
         return {}
+    validations = settings.schedule.budget or 1
     every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
     return {
         "plan": [

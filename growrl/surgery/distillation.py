@@ -13,8 +13,6 @@ from growrl.surgery.rig import operate
 from growrl.surgery.state import Seed
 from growrl.surgery.structure import capture, reinstate
 
-__all__ = ["Course", "Tutor", "adopt", "distill", "give_course"]
-
 
 def adopt(net: nn.Module, student: nn.Module) -> Change:
     """Give `net`, in place, the structure and weights of another instance of its class."""
