@@ -57,6 +57,9 @@ class Run:
                 self._chart()
             if score_due:
                 self._score()
+            if self._recycling_due(before):
+                with agent.paused():
+                    self.parts.tracker._recycle()
             self._observer.progressed(self._progress())
             if self._observer.should_stop():
                 self.checkpoint()
@@ -101,6 +104,14 @@ class Run:
         if settings.stop_at_threshold and score is not None:
             return score >= (reward_threshold(self.parts.validation_env) or 0)
         return settings.stop_when_complete and bool(settings.schedule.plan)
+
+    def _recycling_due(self, before: int) -> bool:
+        settings, frame = self.settings, self.parts.agent.frame
+        return (
+            settings.recycle_every > 0
+            and _passed(before, frame, settings.recycle_every)
+            and settings.learning_starts < frame <= round(settings.recycle_until * settings.frames)
+        )
 
     def _advance(self) -> bool:
         """Train up to the next frame at which anything is due. Returns whether a score is."""

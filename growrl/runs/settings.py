@@ -82,6 +82,10 @@ class Settings(Options):
     """What each lowering multiplies the rate by."""
     scheduler_floor: float = Field(default=0.1, ge=0, le=1)
     """The lowest rate, as a share of `learning_rate`."""
+    recycle_every: Count = Field(default=0, ge=0)
+    """Frames between restarts of dormant units, whatever the strategy (0: never)."""
+    recycle_until: float = Field(default=0.7, gt=0, le=1)
+    """The share of `frames` after which no unit is restarted, so that the last can still learn."""
 
     gamma: float = Field(default=0.99, ge=0, le=1)
     """The discount."""
@@ -200,6 +204,8 @@ class Settings(Options):
             )
         if self.prioritized and (self.passes or not self.replay):
             raise ValueError("prioritized: it needs replay, and no passes. Turn it off")
+        if self.recycle_every and not self.replay:
+            raise ValueError("recycle_every: without replay most units look dormant. Set it to 0")
         if self.centered and self.optimizer != "rmsprop":
             raise ValueError("centered: only RMSprop is centred. Set the optimizer to rmsprop")
         if self.double_q and not self.target_network:

@@ -180,7 +180,11 @@ def cut(net: nn.Module, order: Order, supplies: Supplies, seed: int, size: int |
         if step.step == "sparsify":
             sparsity = 1 - (1 - step.sparsity) ** depth if order.failures else step.sparsity
             return surgery.sparsify(
-                net, None if size else sparsity, target_parameters=size, layers=layers
+                net,
+                None if size else sparsity,
+                target_parameters=size,
+                layers=layers,
+                spread=step.spread,
             )
         return surgery.prune(
             net,

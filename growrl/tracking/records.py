@@ -1,11 +1,16 @@
 """The best networks seen so far: the one to export, and the one to teach from."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from growrl import surgery
+from growrl.tracking.scores import Score
+
+# In standard errors. A student that replaced its teacher by luck would pass its faults on.
+_TEACHERS_LEAD = 2
 
 
 class Record(NamedTuple):
@@ -29,15 +34,24 @@ class Records:
     """The best of any structure."""
 
     def offer(
-        self, net: nn.Module, merit: float, validation: int, *, on_trial: bool, teaching: bool
+        self, net: nn.Module, merit: Score, validation: int, *, on_trial: bool, teaching: bool
     ) -> "Records":
         """Enter `net` wherever it is at least as good as the holder."""
         slots = ["trial" if on_trial else "kept", *(["teacher"] if teaching else [])]
-        won = [slot for slot in slots if (old := getattr(self, slot)) is None or merit >= old.merit]
+        size = surgery.count_parameters(net)
+
+        def wins(slot: str) -> bool:
+            old: Record | None = getattr(self, slot)
+            if old is None:
+                return True
+            lead = _TEACHERS_LEAD if slot == "teacher" and size != old.parameters else 0
+            return merit.mean >= old.merit + lead * math.sqrt(merit.variance or 0)
+
+        won = list(filter(wins, slots))
         records = self if teaching else replace(self, teacher=None)
         if not won:
             return records
-        record = Record(merit, validation, surgery.count_parameters(net), surgery.capture(net))
+        record = Record(merit.mean, validation, size, surgery.capture(net))
         return replace(records, **dict.fromkeys(won, record))
 
     def after_keeping(self, parameters: int, target: int | None) -> "Records":

@@ -73,6 +73,8 @@ class StepSettings(Options):
     """Whether a prune step removes units and channels, or whole dendrites."""
     sparsity: float = Field(default=0.9, gt=0, lt=1)
     """The share of weights that a sparsify step masks, unless it cuts to `target_parameters`."""
+    spread: Literal["erk", "uniform"] = "erk"
+    """Whether a sparsify step leaves small layers denser, or masks the same share of each."""
     stages: Count | None = Field(default=None, ge=1, le=10_000)
     """Instalments of a prune, sparsify, rewire or recycle step (none: sparsify 8, others 1)."""
     stage_every: Count = Field(default=1, ge=1)

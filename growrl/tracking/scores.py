@@ -5,7 +5,7 @@ Everything here is oriented so that higher is better; a minimised score is negat
 
 import math
 from dataclasses import dataclass, field
-from statistics import NormalDist, fmean, median
+from statistics import NormalDist, fmean, median, variance
 from typing import Any
 
 from growrl.errors import GrowrlError
@@ -112,6 +112,21 @@ class History:
         # A bar made of few validations gives way to one made of more.
         if improved or self.counted <= span:
             self.bar = now
+
+    def merit(self, score: Score, window: int) -> Score:
+        """What the network that has just made `score` is probably worth.
+
+        The highest of many noisy scores is mostly luck. So a score moves towards the mean of the
+        window, by the share of their scatter that the noise of their episodes explains.
+        """
+        scores = [*self.recent, score][-window:]
+        if score.variance is None or len(scores) < 2:
+            return score
+        means = [each.mean for each in scores]
+        noise, scatter = fmean([each.variance or 0.0 for each in scores]), variance(means)
+        luck = min(1.0, noise / scatter) if scatter else 0.0
+        worth = score.mean + luck * (fmean(means) - score.mean)
+        return Score(worth, noise * (1 - luck + luck / len(scores)))
 
     def level(self, *, window: int, patience: int) -> Level:
         """The end of the phase: its later half, or its plateau, and `window` scores at most."""

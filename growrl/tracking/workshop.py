@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from growrl.tracking.plan import CUTTING, GROWING
 from growrl.tracking.progress import NothingToDoError, NotYetError, Order
 from growrl.tracking.rates import Rates
 from growrl.tracking.records import Records
-from growrl.tracking.schedule import Schedule
+from growrl.tracking.schedule import Schedule, Step
 
 
 class Workshop:
@@ -97,6 +97,16 @@ class Workshop:
         if step.step in GROWING and step.growth_patience != 0:
             self.rig.hold(change)
         return change.summary.rstrip(".")
+
+    def recycle(self) -> None:
+        """Restart dormant units, outside the plan. The learning rate carries on."""
+        order = Order(self._schedule.settings(Step(step="recycle", layers=None)))
+        lr, self._lr, self._own_work = self._lr, (None, 1.0), True
+        try:
+            with suppress(surgery.NothingToDoError):
+                self._operate(order)
+        finally:
+            self._lr, self._own_work = lr, False
 
     def _operate(self, order: Order) -> Change:
         net, name, supplies = self.net, order.step.step, self._supplies

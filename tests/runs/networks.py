@@ -16,6 +16,16 @@ def with_dropout(shape, actions):
     return nn.Sequential(Floats(), *layers)
 
 
+def dead(shape, actions):
+    hidden = nn.Linear(math.prod(shape), 8)
+    nn.init.constant_(hidden.bias, -100)
+    return nn.Sequential(Floats(), hidden, nn.ReLU(), nn.Linear(8, actions))
+
+
+def linear(shape, actions):
+    return nn.Sequential(Floats(), nn.Linear(math.prod(shape), actions))
+
+
 def forgets_to_convert(shape, actions):
     return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), actions))
 

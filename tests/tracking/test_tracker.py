@@ -162,6 +162,25 @@ def test_the_student_learns_from_the_best_snapshot_not_the_latest():
     assert same(run.everything()["net"], run.everything()["target"])
 
 
+@pytest.mark.parametrize(("returns", "teacher"), [([5, 15], 2), ([9.9, 10.1], 0)])
+def test_a_student_replaces_its_teacher_only_with_a_clear_lead(returns, teacher):
+    run = Run(FORCED | {"plan": [STUDENT | {"network": "4x8"}, "distill"], "distill_steps": 300})
+    for action, score in ((2, 9), (0, returns)):
+        run.net.head.bias.data = 0.2 * torch.eye(3)[action]
+        run.net.head.weight.data.zero_()
+        run.tracker.add_validation_score(score, force=True)
+    assert (run.net(inputs(0)).argmax(1) == teacher).all()
+
+
+def test_a_sparsify_step_spreads_its_masks_as_asked():
+    densities = {}
+    for spread in ("erk", "uniform"):
+        run = Run(FORCED | {"plan": ["sparsify"], "sparsity": 0.5, "stages": 1, "spread": spread})
+        run.force(1)
+        densities[spread] = float((run.net.conv.weight != 0).float().mean())
+    assert densities["uniform"] == 0.5 != densities["erk"]
+
+
 @pytest.mark.parametrize(
     "plan",
     [
@@ -204,6 +223,16 @@ def test_the_best_network_is_of_the_structure_last_kept(mode, sign):
     assert same(dict(best.state_dict()), pruned)
     growrl.prune(best, 0.5)
     assert same(run.everything(), before)
+
+
+@pytest.mark.parametrize(("mode", "sign"), [("max", 1), ("min", -1)])
+@pytest.mark.parametrize(("noise", "best"), [(5, 11), (0.1, 3)], ids=["lucky", "real"])
+def test_a_peak_is_the_best_only_if_noise_does_not_explain_it(mode, sign, noise, best):
+    run = Run({"plan": [], "mode": mode})
+    for mean in (10, 10, 16, 10, 12, 13, 13, 14, 14, 14, 14):
+        run.validate([sign * (mean - noise), sign * (mean + noise)])
+    assert run.tracker.best.validation == best
+    assert 13 < sign * run.tracker.best.score < 16
 
 
 def test_a_network_that_was_rolled_back_is_never_the_best():
