@@ -14,9 +14,11 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
     "fast": {
         "frames": 3_000_000,
         "optimizer": "adam",
+        "learning_rate": 5e-4,
         "optimizer_eps": 1e-5,
         "decay_to": 0.05,
-        "n_step": 3,
+        "loss": "mse",
+        "n_step": 2,
         "update_every": 4,
         "target_every": 250,
         "epsilon_end": 0.01,

@@ -173,8 +173,8 @@ def test_a_file_that_outweighs_a_flag_is_pointed_out(capsys):
     again = "train --config run/config.toml"
     assert main(f"{again} --recipe reference --n-step 1".split()) == 0
     assert (
-        "sets decay_to, epsilon_end, frames, optimizer, optimizer_eps, target_every, update_every, "
-        "and --recipe leaves that as it is"
+        "sets decay_to, epsilon_end, frames, learning_rate, loss, optimizer, optimizer_eps, "
+        "target_every, update_every, and --recipe leaves that as it is"
     ) in capsys.readouterr().out
     assert main(f"{again} --from run --frames 400 --strategy prune --recipe Fast".split()) == 0
     printed = capsys.readouterr().out
