@@ -16,8 +16,8 @@ PLANS: dict[Strategy, list[Any]] = {
 _TARGET = 6_600  # 5% of the reference network
 _PLACES = 64  # at which a 3x3 convolution reads a MinAtar frame
 _SURPLUS = 2.0  # the student's size, in targets, before it is thinned
-_PHASES = 5  # after the student takes over
-_STUDENT_SHARE = 0.05  # of the frames
+_PHASES = 6  # after the student takes over
+_STUDENT_SHARE = 0.06  # of the frames
 
 
 def strategy_settings(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def student_schedule(settings: Settings) -> dict[str, Any]:
     """What `grow-prune` does in place of its plain plan, or nothing where this was not tuned.
 
     The network trains whole for most of the budget and then teaches a small student. That one
-    grows dendrites if they pay, is thinned to the target, and is taught again on its own states.
+    grows dendrites if they pay, is thinned to the target in two cuts, and is taught after each.
     """
     start, target = parse_network(settings.network), settings.schedule.target_parameters or _TARGET
     if not (
@@ -51,7 +51,9 @@ def student_schedule(settings: Settings) -> dict[str, Any]:
         "plan": [
             {"step": "distill", "network": _student(target), "tolerance": 1},
             {"step": "dendrites", "layers": ["conv"]},
-            {"step": "sparsify", "layers": ["conv", "bottleneck", "hidden"], "stages": 1},
+            {"step": "sparsify", "layers": ["conv", "hidden"], "tolerance": 1},
+            "distill",
+            {"step": "sparsify", "layers": ["hidden"]},
             "distill",
             "distill",
         ],
@@ -61,11 +63,14 @@ def student_schedule(settings: Settings) -> dict[str, Any]:
         "every": every,
         "deadline": 0.99,
         "tries": 1,
-        "lr_restart": 0.1,
+        "stages": 1,
+        "sparsity": 0.25,
+        "spread": "uniform",  # erk would starve the convolution, whose weights each serve 64 places
+        "lr_restart": 0.01,
         "activation": "softsign",
-        "temperature": 0.1,
-        "distill_lr": 0.02,
-        "distill_value_weight": 0.01,
+        "temperature": 0.2,
+        "distill_lr": 0.014,
+        "distill_value_weight": 0.02,
         "distill_steps": min(20_000, math.ceil(settings.frames / 50)),
         "distill_states": 2 * min(settings.replay_capacity, settings.frames, 250_000),
     }

@@ -10,7 +10,7 @@ from growrl.runs.recipes import resolve
 from tests.runs.helpers import Listener, outcome
 
 GIVEN = {"env": "seaquest", "strategy": "grow-prune"}
-STEPS = ["distill", "dendrites", "sparsify", "distill", "distill"]
+STEPS = ["distill", "dendrites", "sparsify", "distill", "sparsify", "distill", "distill"]
 
 
 def steps(settings):
@@ -21,7 +21,7 @@ def test_the_student_takes_over_at_one_frame_with_or_without_a_branch():
     for start in (0, 2_800_000):
         settings = resolve(GIVEN, {"validate_every": "25k"}, start=start)
         assert steps(settings) == STEPS and settings.schedule.target_parameters == 6_600
-        assert start + 25_000 * settings.schedule.first == 2_850_000
+        assert start + 25_000 * settings.schedule.first == 2_825_000
 
 
 @pytest.mark.parametrize(
