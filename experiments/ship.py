@@ -1,0 +1,88 @@
+"""Keep what the final study's results leave out, and pick the policies in checkpoints/.
+
+Run: python experiments/ship.py experiments/results/final
+
+Run it after every sitting of the sweep, since it reads runs/, which is not committed. It keeps each
+5% policy, and adds to extras.csv that policy's size and return as int8, and the dense policy's
+return at epsilon 0.1. A game's checkpoint is the policy with the median test return so far.
+"""
+
+import csv
+import io
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import growrl
+from growrl.files import write_atomically
+from growrl.runs.folder import RunFolder
+from growrl.runs.scoring import score_policy
+from growrl.runs.toml_files import dump_settings
+from growrl.studies.report.evidence import Evidence, gather
+
+ARM = "grow-prune 5%"
+CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+COLUMNS = ("game", "seed", "dense_at_epsilon_0.1", "int8_return", "int8_bytes")
+
+
+def kept_policy(study: Path, game: str, seed: int) -> Path:
+    return study / "policies" / f"{game}-seed{seed}.safetensors"
+
+
+def measure(study: Path, evidence: Evidence, game: str, seed: int) -> list[object]:
+    """One row of extras.csv. It also keeps the small policy."""
+    dense, small = (
+        RunFolder(study / "runs" / str(evidence.entries[arm, game, seed].key)).policy
+        for arm in (evidence.baseline, ARM)
+    )
+    write_atomically(kept_policy(study, game, seed), small.read_bytes())
+    with tempfile.TemporaryDirectory() as scratch:
+        int8 = Path(scratch, "policy.safetensors")
+        growrl.export(growrl.load(small), int8, "int8", info=growrl.runtime.load_policy(small).info)
+        rounded = [score_policy(int8).result.mean, int8.stat().st_size]
+    return [game, seed, score_policy(dense, epsilon=0.1).result.mean, *rounded]
+
+
+def record_extras(study: Path, evidence: Evidence) -> None:
+    table = study / "extras.csv"
+    rows: list = list(csv.reader(table.read_text().splitlines()))[1:] if table.exists() else []
+    known = {(game, int(seed)) for game, seed, *_ in rows}
+    for game in evidence.games:
+        for seed in evidence.runs(ARM, game).keys() & evidence.runs(evidence.baseline, game).keys():
+            if (game, seed) not in known:
+                rows.append(measure(study, evidence, game, seed))
+                text = io.StringIO()
+                ordered = sorted(rows, key=lambda row: (row[0], int(row[1])))
+                csv.writer(text, lineterminator="\n").writerows([COLUMNS, *ordered])
+                write_atomically(table, text.getvalue().encode())
+
+
+def ship(study: Path, evidence: Evidence, game: str) -> None:
+    """Of an even number of seeds, the lower of the middle two."""
+    runs = evidence.runs(ARM, game)
+    ranked = sorted(runs, key=lambda seed: runs[seed].summary.test_return_mean)
+    seed = ranked[(len(ranked) - 1) // 2]
+    summary, settings = runs[seed].summary, dict(runs[seed].settings)
+    frame = settings.pop("parent")["frame"]
+    note = (
+        f"{game}.safetensors: {summary.parameters:,} parameters, test return "
+        f"{summary.test_return_mean:.2f} +/- {summary.test_return_sem:.2f} "
+        f"({summary.test_episodes} episodes).\nSeed {seed} is the median of {len(runs)}. These are "
+        f"the settings of its branch off the dense run at frame {frame:,}."
+    )
+    write_atomically(CHECKPOINTS / f"{game}.toml", dump_settings(settings, note).encode())
+    shutil.copyfile(kept_policy(study, game, seed), CHECKPOINTS / f"{game}.safetensors")
+    print(note.replace("\n", " "))
+
+
+def main(study: Path) -> None:
+    evidence = gather([study])
+    record_extras(study, evidence)
+    for game in evidence.games:
+        if evidence.runs(ARM, game):
+            ship(study, evidence, game)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if len(sys.argv) == 2 else sys.exit(__doc__))

@@ -1,0 +1,28 @@
+"""The policies in checkpoints/ are what the final study says that they are."""
+
+import statistics
+from pathlib import Path
+
+import pytest
+
+from growrl.agents.names import GAMES
+from growrl.runs.recipes import resolve
+from growrl.runs.scoring import score_policy
+from growrl.runs.toml_files import read_settings
+from growrl.runtime import load_policy
+from growrl.studies.report.evidence import gather
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_a_checkpoint_is_the_median_seed_and_scores_what_it_says(game):
+    path = ROOT / "checkpoints" / f"{game}.safetensors"
+    policy, settings = load_policy(path), resolve(read_settings(path.with_suffix(".toml")))
+    runs = gather([ROOT / "experiments" / "results" / "final"]).runs("grow-prune 5%", game)
+    summary, stated = runs[settings.seed].summary, policy.info["test"]["return_mean"]
+    median = statistics.median_low(run.summary.test_return_mean for run in runs.values())
+    assert stated == summary.test_return_mean == median
+    assert policy.parameters <= 0.05 * summary.start_parameters
+    # Another processor may round a near tie the other way, which changes that episode.
+    assert score_policy(path).result.mean == pytest.approx(stated, abs=summary.test_return_sem)
