@@ -8,7 +8,6 @@ return at epsilon 0.1. A game's checkpoint is the policy with the median test re
 """
 
 import csv
-import io
 import shutil
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from growrl.runs.folder import RunFolder
 from growrl.runs.scoring import score_policy
 from growrl.runs.toml_files import dump_settings
 from growrl.studies.report.evidence import Evidence, gather
+from growrl.studies.report.sheets import as_csv
 
 ARM = "grow-prune 5%"
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
@@ -52,10 +52,8 @@ def record_extras(study: Path, evidence: Evidence) -> None:
         for seed in evidence.runs(ARM, game).keys() & evidence.runs(evidence.baseline, game).keys():
             if (game, seed) not in known:
                 rows.append(measure(study, evidence, game, seed))
-                text = io.StringIO()
-                ordered = sorted(rows, key=lambda row: (row[0], int(row[1])))
-                csv.writer(text, lineterminator="\n").writerows([COLUMNS, *ordered])
-                write_atomically(table, text.getvalue().encode())
+                rows.sort(key=lambda row: (row[0], int(row[1])))
+                write_atomically(table, as_csv([COLUMNS, *rows]))
 
 
 def ship(study: Path, evidence: Evidence, game: str) -> None:

@@ -49,6 +49,10 @@ class PhaseMachine:
     def phase(self) -> Phase:
         return "growth" if self.state.stage == "growth" else "normal"
 
+    def merit(self, score: Score) -> Score:
+        """What the network that has just made `score` is probably worth. Ask before `advance`."""
+        return self.state.history.merit(self._upward(score), self.schedule.window)
+
     def advance(self, score: Score, *, force: bool = False) -> Event:
         """Take one validation's score, and act on it."""
         state = self.state
@@ -56,7 +60,7 @@ class PhaseMachine:
         earlier = len(state.decisions)
         settings = self.schedule if state.complete else self._task.step
         state.history.add(
-            Score(oriented(score.mean, self.schedule), score.variance),
+            self._upward(score),
             warmup=settings.warmup,
             window=self.schedule.window,
             min_gain=settings.min_gain,
@@ -100,6 +104,9 @@ class PhaseMachine:
     @property
     def _clock(self) -> Clock:
         return Clock(self.schedule, self.tasks[self.state.task :], self.state)
+
+    def _upward(self, score: Score) -> Score:
+        return Score(oriented(score.mean, self.schedule), score.variance)
 
     def _decide(self, force: bool) -> None:
         state, budget = self.state, self.schedule.budget

@@ -20,7 +20,7 @@ from growrl.tracking.machine import PhaseMachine
 from growrl.tracking.progress import Progress
 from growrl.tracking.rates import OptimizerFactory, Rates, SchedulerFactory
 from growrl.tracking.schedule import Schedule
-from growrl.tracking.scores import Score, read_score
+from growrl.tracking.scores import read_score
 from growrl.tracking.verdicts import oriented
 from growrl.tracking.workshop import Workshop
 
@@ -119,12 +119,11 @@ class Tracker:
         If anything raises, the call has changed nothing.
         """
         score, shop, state = read_score(returns), self._shop, self._machine.state
-        upward = Score(oriented(score.mean, self.schedule), score.variance)
         with self._transaction():
             remaining = self._machine.tasks[state.task :]
             shop.records = shop.records.offer(
                 shop.net,
-                state.history.merit(upward, self.schedule.window),
+                self._machine.merit(score),
                 state.validation + 1,
                 on_trial=state.attempt is not None,
                 teaching=any(task.lesson or task.name == "distill" for task in remaining),
@@ -133,7 +132,7 @@ class Tracker:
             return self._machine.advance(score, force=force)
 
     def _recycle(self) -> None:
-        """Not public: the upkeep behind a run's `recycle_every`. It waits out a growth phase."""
+        """Not public: the upkeep behind a run's `recycle_every`. A growth phase skips it."""
         if self.phase == "normal":
             with self._transaction():
                 self._shop.recycle()

@@ -19,7 +19,7 @@ def sheets(evidence: Evidence, comparisons: Comparisons) -> dict[str, bytes]:
     tables = {"runs.csv": _runs(evidence), "comparisons.csv": _comparisons(comparisons)}
     if evidence.tunings:
         tables["trials.csv"] = _trials(evidence)
-    return {name: _csv(rows) for name, rows in tables.items()}
+    return {name: as_csv(rows) for name, rows in tables.items()}
 
 
 def _runs(evidence: Evidence) -> _Rows:
@@ -51,7 +51,7 @@ def _trials(evidence: Evidence) -> _Rows:
         yield (title, t.number, t.state, t.score, t.parameters, *map(t.settings.get, keys), t.error)
 
 
-def _csv(rows: Iterable[Sequence[object]]) -> bytes:
+def as_csv(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
     # Spreadsheets need the byte-order mark to read accents, and other readers trip over it.
