@@ -28,16 +28,6 @@ def _cross_entropy(logits: Floats, best: int, policy: Floats, errors: Floats, co
     return loss + math.log(total)
 
 
-@inlined
-def _squared_error(outputs: Floats, targets: Floats, errors: Floats, count: int) -> float:
-    loss = 0.0
-    for action in range(count):
-        error = outputs[action] - targets[action]
-        errors[action] = 2 * error / count
-        loss += error * error
-    return loss / count
-
-
 @entry
 def study(address: int, course_address: int, first: int, last: int) -> None:
     """Take steps `first` to `last` of a course. If it `learns` nothing, write its targets."""
@@ -56,10 +46,7 @@ def study(address: int, course_address: int, first: int, last: int) -> None:
                 for action in range(actions):
                     targets[action] = outputs[action]
                 continue
-            if course.softmax:
-                loss += _cross_entropy(outputs, net.chosen[sample], targets, errors, actions)
-            else:
-                loss += _squared_error(outputs, targets, errors, actions)
+            loss += _cross_entropy(outputs, net.chosen[sample], targets, errors, actions)
             pull = 0.0
             if course.level_weight:
                 for action in range(actions):

@@ -157,8 +157,7 @@ class Course(Struct):
     """States with their targets, and the batches and learning rates of some steps on them."""
 
     frames: Bytes  # (states, frame_bytes)
-    targets: Floats  # (states, actions): probabilities if `softmax`, else outputs
-    softmax: int
+    targets: Floats  # (states, actions): probabilities, or room for the outputs
     levels: Floats  # (states,): targets for the mean output
     level_weight: float
     learns: int

@@ -25,7 +25,7 @@ def student_for(case, batch_size=128):
 
 @pytest.mark.parametrize(
     ("case", "temperature", "with_levels"),
-    [(STUDENT, 0.02, False), (STUDENT, None, False), (NUMBERS, 0.5, True)],
+    [(STUDENT, 0.02, False), (NUMBERS, 0.5, True)],
 )
 def test_steps_match_torch(case, temperature, with_levels):
     random, states = np.random.default_rng(0), observations(case, 300)
@@ -41,10 +41,7 @@ def test_steps_match_torch(case, temperature, with_levels):
     optimizer = ADAMW(net.parameters())
     for batch, rate in zip(rows, rates, strict=True):
         outputs, targets = net(torch.as_tensor(states[batch])), torch.as_tensor(values[batch])
-        if temperature is None:
-            loss = functional.mse_loss(outputs, targets)
-        else:
-            loss = functional.cross_entropy(outputs, torch.softmax(targets / temperature, 1))
+        loss = functional.cross_entropy(outputs, torch.softmax(targets / temperature, 1))
         if with_levels:
             loss = loss + 0.1 * functional.mse_loss(outputs.mean(1), torch.as_tensor(levels[batch]))
         optimizer.param_groups[0]["lr"] = rate
@@ -69,7 +66,7 @@ def test_a_states_outputs_do_not_depend_on_its_batch():
 
 def test_what_would_read_out_of_bounds_is_refused():
     student, states = student_for(STUDENT, 2), observations(STUDENT, 5)
-    lesson = Lesson(states, np.zeros((5, 6)), temperature=None)
+    lesson = Lesson(states, np.zeros((5, 6)), temperature=1)
     other = observations(replace(STUDENT, shape=(5, 5, 4)), 5)
     for message, call in {
         "between 0 and 4": lambda: student.train(lesson, [[0, 5]], [0.1]),

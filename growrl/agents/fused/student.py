@@ -33,8 +33,8 @@ class Lesson:
     """States, (count, *observation), and the teacher's `values` for them, (count, actions).
 
     The loss is the cross-entropy from softmax(values / temperature) to the softmax of the student's
-    outputs, which are therefore logits. Without a temperature it is the mean squared error between
-    outputs and values. `levels`, (count,), adds `level_weight * (mean output - level) ** 2`.
+    outputs, which are therefore logits. `levels`, (count,), adds
+    `level_weight * (mean output - level) ** 2`.
     """
 
     def __init__(
@@ -42,19 +42,18 @@ class Lesson:
         states: NDArray[Any],
         values: ArrayLike,
         *,
-        temperature: float | None,
+        temperature: float,
         levels: ArrayLike | None = None,
         level_weight: float = 0.1,
     ) -> None:
         targets = np.array(values, np.float32, order="C")
         _require_shape("values", targets, (len(states), targets.shape[-1]))
-        if temperature is not None:
-            if not temperature > 0:
-                raise GrowrlError(f"temperature must be above 0, or None, not {temperature}.")
-            targets = torch.softmax(torch.from_numpy(targets) / temperature, 1).numpy()
-            targets[targets < _NEGLIGIBLE_PROBABILITY] = 0
+        if not temperature > 0:
+            raise GrowrlError(f"temperature must be above 0, not {temperature}.")
+        targets = torch.softmax(torch.from_numpy(targets) / temperature, 1).numpy()
+        targets[targets < _NEGLIGIBLE_PROBABILITY] = 0
         self.count, self.shape, self.dtype = len(states), states.shape[1:], states.dtype
-        self.fields = {"frames": _frames(states), "targets": targets, "softmax": bool(temperature)}
+        self.fields: dict[str, Any] = {"frames": _frames(states), "targets": targets}
         self.actions = targets.shape[1]
         if levels is not None:
             levels = np.array(levels, np.float32)
