@@ -36,6 +36,14 @@ def gather(
     return states
 
 
+def quickest_act(net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Act:
+    """The greedy action of `net`, on the CPU: compiled, if the kernels cover it."""
+    optimizer = torch.optim.Adam(net.parameters())
+    if obstacle(net, optimizer, None, dtype, "cpu"):
+        return partial(greedy_action, net.eval(), torch.device("cpu"))
+    return FusedStudent(net, optimizer, shape, dtype).act
+
+
 class Classroom:
     """A teacher, and a growing store of states on which students learn to choose as it does."""
 
@@ -61,7 +69,5 @@ class Classroom:
             states=len(values),
         )
         give_course(net, values, self._states, course, None, seed, tutor)
-        optimizer, state = torch.optim.Adam(net.parameters()), self._states[0][0].numpy()
-        if obstacle(net, optimizer, None, state.dtype, "cpu"):
-            return partial(greedy_action, net.eval(), torch.device("cpu"))
-        return FusedStudent(net, optimizer, state.shape, state.dtype).act
+        state = self._states[0][0].numpy()
+        return quickest_act(net, state.shape, state.dtype)

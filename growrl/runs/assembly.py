@@ -19,6 +19,7 @@ from growrl.agents.fused.tutor import tutor
 from growrl.agents.seeds import part_seed
 from growrl.errors import GrowrlError
 from growrl.runs.algorithms import Algorithm, Dqn, Ppo
+from growrl.runs.playoff import Playoff
 from growrl.runs.settings import Settings
 from growrl.tracking.tracker import Tracker
 
@@ -32,6 +33,7 @@ class Parts:
     agent: Agent
     sample_inputs: Callable[[], torch.Tensor]  # recent observations, (batch, *observation)
     validation_env: Environment
+    playoff: Playoff
     backend: str
     backend_reason: str
 
@@ -78,6 +80,7 @@ def assemble(settings: Settings) -> Parts:
     outputs = [(1, actions), (1, 1)] if heads.critic else [(1, actions)]
     net = _wrapped(network(settings.network), example, outputs, settings.network)
     algorithm: Algorithm = (Ppo if settings.agent == "ppo" else Dqn)(settings, net, env)
+    playoff = Playoff(settings, env)
     tracker = Tracker(
         net,
         settings.schedule,
@@ -89,9 +92,11 @@ def assemble(settings: Settings) -> Parts:
         seed=part_seed(seed, "tracker"),
         student=network,
         _tutor=None if settings.backend == "torch" else tutor,
+        _playoff=playoff.latest_wins,
     )
     agent, backend = algorithm.agent(tracker.optimizer)
-    return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, *backend)
+    playoff.compiled = backend[0] == "fused"
+    return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, playoff, *backend)
 
 
 def _device(settings: Settings) -> torch.device:

@@ -128,7 +128,8 @@ def _drive(
             run.checkpoint()
         folder.write_settings(settings, tally.branched_at)
         run.train()
-    best = _best_policy(settings, parts, folder, observer)
+        best = _best_policy(settings, parts, folder, observer)
+        run.record_playoffs()
     observer.testing(settings.test_episodes)
     return write_results(settings, parts, best, tally, folder)
 
@@ -150,6 +151,8 @@ def _best_policy(
             f"The run ended at frame {agent.frame:,}, before any network met "
             f"target_parameters ({target:,}), so there is no policy. Go on with: {more}"
         ) from None
+    if parts.playoff.latest_wins(best, parts.net):
+        best = parts.net
     if not agent.updates:
         observer.notice(f"The run ended before its first update. To train on: {more}")
     elif settings.schedule.plan and not parts.tracker.complete:

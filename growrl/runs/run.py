@@ -73,10 +73,19 @@ class Run:
 
     def record(self, event: Mapping[str, Any]) -> None:
         """Log `event` with its frame. One validation's decisions each have a size of their own."""
-        now = {"phase": self.parts.tracker.phase, "parameters": self._size.parameters}
-        line = {"frame": self.parts.agent.frame, **now, **event}
+        line = {"frame": self.parts.agent.frame, **self._state(), **event}
         self._logs.event(line)
         self._observer.decided(line)
+
+    def record_playoffs(self, state: Mapping[str, Any] | None = None) -> None:
+        """Log the matches played, in `state` if the network has changed since."""
+        matches = self.parts.playoff.unreported
+        for match in matches:
+            frames = match.best.frames + match.latest.frames
+            self.tally.validation_frames += frames
+            event = {"kind": "playoff", "reason": str(match), "validation_frames": frames}
+            self.record({**event, **(state or {})})
+        matches.clear()
 
     def checkpoint(self) -> None:
         parts, began = self.parts, time.monotonic()
@@ -94,6 +103,9 @@ class Run:
             save_checkpoint(self._folder, parts.agent.frame, state, self.settings.keep_checkpoints)
         self._saved_at = time.monotonic()
         self.tally.checkpoint_seconds += self._saved_at - began
+
+    def _state(self) -> dict[str, Any]:
+        return {"phase": self.parts.tracker.phase, "parameters": self._size.parameters}
 
     def _finished(self) -> bool:
         settings, agent, score = self.settings, self.parts.agent, self.tally.validation_return
@@ -158,12 +170,14 @@ class Run:
         parts, began = self.parts, time.perf_counter()
         score, row = self._validate()
         self.tally.validation_seconds += time.perf_counter() - began
+        before = self._state()
         with parts.agent.paused():
             self._require_finite_weights()
             self._log_validation(row, surgery.dormant_share(parts.net, parts.sample_inputs()))
             event = parts.tracker.add_validation_score(score)
             if event.restructured:
                 self._size = surgery.size(parts.net)
+        self.record_playoffs(before)
         for decision in event.decisions:
             self.record(decision.to_json())
         self._logs.flush()

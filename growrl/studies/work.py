@@ -17,7 +17,6 @@ from growrl.runs.settings import Settings
 from growrl.studies.jobs import HOUSEKEEPING
 
 _CURVE_POINTS = 50
-_UNUSED_VALIDATION_EPISODE = 2**28  # no run validates that often
 _LAST_VALIDATIONS = 5
 
 
@@ -105,7 +104,7 @@ def _validate_policy(settings: Settings, run: RunFolder) -> float | None:
     """
     from growrl.agents.environments import make_environment
     from growrl.agents.evaluation import evaluate
-    from growrl.agents.seeds import EpisodeSeeds
+    from growrl.agents.seeds import JUDGING_EPISODE, EpisodeSeeds
     from growrl.format.policy import read_policy
     from growrl.runtime import load_policy
 
@@ -115,4 +114,4 @@ def _validate_policy(settings: Settings, run: RunFolder) -> float | None:
     env = make_environment(settings.env, settings.episode_limit, frame_skip=settings.frame_skip)
     with closing(env):
         episodes = settings.validation_episodes
-        return evaluate(act, env, seeds, episodes, first=_UNUSED_VALIDATION_EPISODE).mean
+        return evaluate(act, env, seeds, episodes, first=JUDGING_EPISODE).mean

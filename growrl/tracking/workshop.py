@@ -67,6 +67,11 @@ class Workshop:
         return surgery.count_parameters(self.net)
 
     def begin(self) -> None:
+        teacher, playoff = self.records.teacher, self._supplies.playoff
+        if teacher and playoff and playoff(surgery.copy_of(self.net, teacher.network), self.net):
+            # It inherits the merit that a student has to beat.
+            winner = teacher._replace(network=surgery.capture(self.net))
+            self.records = replace(self.records, teacher=winner)
         self._snapshot = self._present()
 
     def apply(self, order: Order) -> str:

@@ -36,7 +36,7 @@ def test_it_goes_on_from_a_growth_phase_and_rolls_back_to_its_stored_snapshot(fo
     folder.summary.unlink()
     folder.checkpoint_at(1000).unlink()
     assert launch.resume(folder.path)["parameters"] == 485
-    assert kinds(folder.path) == kinds(STORED.path)
+    assert [kind for kind in kinds(folder.path) if kind != "playoff"] == kinds(STORED.path)
     rollback = next(event for event in read_events(folder) if event["kind"] == "rollback")
     assert (rollback["frame"], rollback["parameters"]) == (700, 620)
 

@@ -27,7 +27,7 @@ def test_dead_units_come_back_when_it_is_due(tmp_path, changes, last_dead):
     rows = csv.DictReader(RunFolder(tmp_path).validations.read_text().splitlines())
     dead = [int(row["frame"]) for row in rows if row["dormant"].endswith("=1.000")]
     assert dead == list(range(200, last_dead + 1, 100))
-    assert kinds(tmp_path) == ["start"]
+    assert set(kinds(tmp_path)) <= {"start", "playoff"}
 
 
 def test_it_leaves_the_learning_rate_alone(tmp_path):

@@ -29,7 +29,8 @@ def test_a_run_fills_its_folder(finished):
     assert summary["train_return_mean"] == pytest.approx(returns[ended > 1440].mean())
     rows = list(csv.DictReader(folder.validations.open()))
     assert [int(row["frame"]) for row in rows] == list(range(200, 1601, 100))
-    assert sum(int(row["validation_frames"]) for row in rows) == summary["validation_frames"]
+    played = [int(line.get("validation_frames", 0)) for line in [*rows, *read_events(folder)]]
+    assert sum(played) == summary["validation_frames"]
     assert {row["phase"] for row in rows} == {"normal", "growth"}
     assert "hidden=" in rows[0]["dormant"]
     assert all(event["reason"] for event in read_events(folder))

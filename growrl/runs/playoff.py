@@ -1,0 +1,69 @@
+"""A fair match between the best-validated network and the latest one.
+
+The best of many short validations is often an early network that was lucky. So before it teaches
+or is exported, it has to beat the latest network on episodes that played no part in choosing it.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from growrl import surgery
+from growrl.agents.environments import Environment, dimensions
+from growrl.agents.evaluation import Evaluation, evaluate
+from growrl.agents.layers import as_policy
+from growrl.agents.seeds import PLAYOFF_EPISODE, EpisodeSeeds
+from growrl.agents.teaching import quickest_act
+from growrl.agents.torch_learner import greedy_action
+from growrl.runs.settings import Settings
+
+
+class Match(NamedTuple):
+    best: Evaluation
+    latest: Evaluation
+
+    @property
+    def latest_wins(self) -> bool:
+        return self.latest.mean > self.best.mean
+
+    def __str__(self) -> str:
+        return (
+            f"over {len(self.best.returns)} new episodes the best-validated network scores "
+            f"{self.best.mean:.4g}, and the latest {self.latest.mean:.4g}; the "
+            f"{'latest takes its place' if self.latest_wins else 'best-validated stays'}"
+        )
+
+
+@dataclass
+class Playoff:
+    settings: Settings
+    env: Environment
+    compiled: bool = False
+    unreported: list[Match] = field(default_factory=list)
+
+    def latest_wins(self, best: nn.Module, latest: nn.Module) -> bool:
+        """False, without a match, unless they are two networks of one size."""
+        sizes = {surgery.count_parameters(net) for net in (best, latest)}
+        if self.settings.score != "validation" or len(sizes) > 1 or _same(best, latest):
+            return False
+        self.unreported.append(Match(self._play(best), self._play(latest)))
+        return self.unreported[-1].latest_wins
+
+    def _play(self, net: nn.Module) -> Evaluation:
+        settings, policy = self.settings, as_policy(net)
+        act = (
+            quickest_act(policy, *dimensions(self.env)[:2])
+            if self.compiled
+            else partial(greedy_action, policy, torch.device(settings.device))
+        )
+        seeds = EpisodeSeeds(settings.seed, "validation")
+        episodes = min(settings.validation_episodes, settings.test_episodes)
+        return evaluate(act, self.env, seeds, episodes, first=PLAYOFF_EPISODE)
+
+
+def _same(one: nn.Module, other: nn.Module) -> bool:
+    ours, theirs = one.state_dict(), other.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
