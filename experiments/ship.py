@@ -3,45 +3,63 @@
 Run: python experiments/ship.py experiments/results/final
 
 Run it after every sitting of the sweep, since it reads runs/, which is not committed. It keeps each
-5% policy, and adds to extras.csv that policy's size and return as int8, and the dense policy's
-return at epsilon 0.1. A game's checkpoint is the policy with the median test return so far.
+5% policy, and adds to extras.csv that policy's size and return as int8, the dense policy's return
+at epsilon 0.1, and the return of the dense run's last network, which validation may have passed
+over. A game's checkpoint is the policy with the median test return so far.
 """
 
 import csv
 import shutil
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import growrl
 from growrl.files import write_atomically
+from growrl.runs.assembly import assemble, isolated_torch
+from growrl.runs.checkpoints import load_newest
 from growrl.runs.folder import RunFolder
-from growrl.runs.scoring import score_policy
+from growrl.runs.run import restore
+from growrl.runs.scoring import Protocol, score_actions, score_policy
+from growrl.runs.settings import Settings
 from growrl.runs.toml_files import dump_settings
 from growrl.studies.report.evidence import Evidence, gather
 from growrl.studies.report.sheets import as_csv
 
 ARM = "grow-prune 5%"
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
-COLUMNS = ("game", "seed", "dense_at_epsilon_0.1", "int8_return", "int8_bytes")
+COLUMNS = ("game", "seed", "dense_at_epsilon_0.1", "int8_return", "int8_bytes", "dense_last")
 
 
 def kept_policy(study: Path, game: str, seed: int) -> Path:
     return study / "policies" / f"{game}-seed{seed}.safetensors"
 
 
+def last_return(run: RunFolder) -> float:
+    """The test return of the network that `run` ended with."""
+    state = load_newest(run, print)
+    settings = Settings(**state["settings"])
+    protocol = Protocol(env=settings.env, seed=settings.seed, episodes=settings.test_episodes)
+    with isolated_torch(settings), closing(assemble(settings)) as parts:
+        restore(parts, state, settings)
+        return score_actions(parts.agent.act, parts.validation_env, protocol).result.mean
+
+
 def measure(study: Path, evidence: Evidence, game: str, seed: int) -> list[object]:
     """One row of extras.csv. It also keeps the small policy."""
-    dense, small = (
-        RunFolder(study / "runs" / str(evidence.entries[arm, game, seed].key)).policy
+    dense, branch = (
+        RunFolder(study / "runs" / str(evidence.entries[arm, game, seed].key))
         for arm in (evidence.baseline, ARM)
     )
+    small = branch.policy
     write_atomically(kept_policy(study, game, seed), small.read_bytes())
     with tempfile.TemporaryDirectory() as scratch:
         int8 = Path(scratch, "policy.safetensors")
         growrl.export(growrl.load(small), int8, "int8", info=growrl.runtime.load_policy(small).info)
         rounded = [score_policy(int8).result.mean, int8.stat().st_size]
-    return [game, seed, score_policy(dense, epsilon=0.1).result.mean, *rounded]
+    exploring = score_policy(dense.policy, epsilon=0.1).result.mean
+    return [game, seed, exploring, *rounded, last_return(dense)]
 
 
 def record_extras(study: Path, evidence: Evidence) -> None:
