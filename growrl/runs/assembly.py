@@ -92,10 +92,10 @@ def assemble(settings: Settings) -> Parts:
         seed=part_seed(seed, "tracker"),
         student=network,
         _tutor=None if settings.backend == "torch" else tutor,
-        _playoff=playoff.latest_wins,
+        _referee=playoff.latest_wins,
     )
     agent, backend = algorithm.agent(tracker.optimizer)
-    playoff.compiled = backend[0] == "fused"
+    playoff.compiled = backend[0] == "fused"  # known only now: the learner needs the tracker
     return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, playoff, *backend)
 
 

@@ -19,7 +19,7 @@ from growrl.tracking.plan import Task
 from growrl.tracking.progress import Order
 from growrl.tracking.schedule import Schedule, Step
 
-Playoff = Callable[[nn.Module, nn.Module], bool]
+Referee = Callable[[nn.Module, nn.Module], bool]
 """Whether the second network, the latest, is to replace the first, the best-validated."""
 
 _HOW_TO_PASS = {
@@ -37,7 +37,7 @@ class Supplies:
     loss: Callable[[Any, Any], Tensor] | None = None
     student: Callable[[str], nn.Module] | None = None
     tutor: Tutor | None = None
-    playoff: Playoff | None = None
+    referee: Referee | None = None
 
     def __post_init__(self) -> None:
         """None of these is called before its step, which may be hours away."""

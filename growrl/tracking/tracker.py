@@ -64,11 +64,11 @@ class Tracker:
         student: Callable[[str], nn.Module] | None = None,
         seed: int | None = None,
         _tutor: Tutor | None = None,  # not public: how growrl's own loop compiles distillation
-        _playoff: operations.Playoff | None = None,  # not public: how it checks a teacher
+        _referee: operations.Referee | None = None,  # not public: how it checks a teacher
     ) -> None:
         wrapping_of(net)
         _check_arguments(schedule, seed)
-        supplies = operations.Supplies(batches, loss, student, _tutor, _playoff)
+        supplies = operations.Supplies(batches, loss, student, _tutor, _referee)
         sizes = operations.student_sizes(net, schedule, supplies)
         seed = torch.initial_seed() if seed is None else int(seed)
         self._shop = Workshop(net, schedule, supplies, seed, Rates(optimizer, scheduler))

@@ -67,8 +67,13 @@ class Workshop:
         return surgery.count_parameters(self.net)
 
     def begin(self) -> None:
-        teacher, playoff = self.records.teacher, self._supplies.playoff
-        if teacher and playoff and playoff(surgery.copy_of(self.net, teacher.network), self.net):
+        teacher, referee = self.records.teacher, self._supplies.referee
+        if (
+            teacher
+            and referee
+            and teacher.parameters == self.parameters()
+            and referee(surgery.copy_of(self.net, teacher.network), self.net)
+        ):
             # It inherits the merit that a student has to beat.
             winner = teacher._replace(network=surgery.capture(self.net))
             self.records = replace(self.records, teacher=winner)
@@ -79,18 +84,15 @@ class Workshop:
         lower = step.retry_lr_factor**order.failures
         # A rate that carries on must be lowered once a try, not once an instalment.
         self._lr = (step.lr_restart, 1.0 if step.lr_restart is None and order.stage > 1 else lower)
-        self._own_work = True
         try:
-            change = self._operate(order)
+            with self._at_work():
+                change = self._operate(order)
         except surgery.NothingToDoError as obstacle:
             reason = str(obstacle).rstrip(".")
-            if (
-                order.limit != self._schedule.max_parameters
-            ):  # after its cut, the target is the limit
+            # After its cut, the target is the limit.
+            if order.limit != self._schedule.max_parameters:
                 reason = reason.replace("max_parameters", "target_parameters")
             raise NothingToDoError(reason) from None
-        finally:
-            self._own_work = False
         if not change.layers:
             if step.step == "recycle":
                 raise (NotYetError if order.stages > 1 else NothingToDoError)("no unit is dormant")
@@ -106,12 +108,21 @@ class Workshop:
     def recycle(self) -> None:
         """Restart dormant units, outside the plan. The learning rate carries on."""
         order = Order(self._schedule.settings(Step(step="recycle", layers=None)))
-        lr, self._lr, self._own_work = self._lr, (None, 1.0), True
+        lr, self._lr = self._lr, (None, 1.0)
         try:
-            with suppress(surgery.NothingToDoError):
+            with self._at_work(), suppress(surgery.NothingToDoError):
                 self._operate(order)
         finally:
-            self._lr, self._own_work = lr, False
+            self._lr = lr
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """Changes within the block are not taken for the user's own."""
+        self._own_work = True
+        try:
+            yield
+        finally:
+            self._own_work = False
 
     def _operate(self, order: Order) -> Change:
         net, name, supplies = self.net, order.step.step, self._supplies
