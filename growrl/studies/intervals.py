@@ -109,9 +109,9 @@ def across_games(samples: Sequence[Sample], seed: int = 0) -> tuple[Estimate, Es
     # Plain 2.5% tails take the spread as known. These are as much further out as t is than z.
     tail = float(ndtr(-_critical(degrees)))
     low, high = np.quantile(draws, [tail, 1 - tail], axis=1, method="nearest")
-    # If all ratios fall on one side, so do all resamples. These are the exact bounds for that case.
-    surest = 0.025 ** (1 / sum(sample.seeds for sample in samples))
-    low[1], high[1] = min(low[1], surest), max(high[1], 1 - surest)
+    runs = len(samples) ** 2 / sum(1 / sample.seeds for sample in samples)  # games weigh the same
+    share = float(values[1])
+    low[1], high[1] = min(low[1], _surest(share, runs)), max(high[1], 1 - _surest(1 - share, runs))
     mean, chance = (Estimate(*map(float, row)) for row in zip(values, low, high, strict=True))
     return mean, chance
 
@@ -127,6 +127,15 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
 
 def _critical(degrees: float) -> float:
     return float(stdtrit(degrees, 0.975))
+
+
+def _surest(share: float, runs: float) -> float:
+    """The highest lower bound that can be put on a `share` of wins.
+
+    Where each game is won on all seeds or on none, all resamples are alike. The bound is then the
+    exact one for the games that were won throughout.
+    """
+    return share and share * float(0.025 ** (1 / (share * runs)))
 
 
 def _ratios(sample: Sample) -> Floats:

@@ -75,7 +75,7 @@ def test_games_weigh_the_same_and_are_resampled_apart():
     # Mixing the games in a resample would move the estimate.
     overall, improvement = across_games([sample([5] * 20, [10] * 20), sample([3] * 2, [2] * 2)])
     assert overall == approx((1, 1, 1))
-    assert improvement == approx((0.5, 0.5, 0.5))
+    assert improvement.value == 0.5
 
 
 def test_pairing_finds_what_the_spread_of_seeds_hides():
@@ -90,6 +90,12 @@ def test_five_wins_of_five_are_no_certainty():
     # Were the probability 0.478, five wins would still come up 2.5% of the time.
     _, improvement = across_games([sample([2, 3, 4, 5, 6], [1] * 5)])
     assert improvement == approx((1, 0.478, 1), abs=1e-3)
+
+
+def test_one_game_always_won_and_one_always_lost_are_no_certainty():
+    won, lost = sample([2, 3, 4, 5, 6], [1] * 5), sample([1] * 5, [2, 3, 4, 5, 6])
+    _, improvement = across_games([won, lost])
+    assert improvement == approx((0.5, 0.478 / 2, 1 - 0.478 / 2), abs=1e-3)
 
 
 def test_one_reference_of_zero_leaves_the_middle_finite():
