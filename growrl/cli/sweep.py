@@ -48,7 +48,7 @@ def _list_runs(sweep: Sweep, folder: StudyFolder) -> None:
         if job and not job.stop_at:
             needed.update(_missing_trunks(job, folder))
     for entry, job in listing:
-        state, frames = "sized by other runs", ""
+        state, frames = "decided by other runs", ""
         if job is None:
             waiting += 1
         elif folder.done(job):
@@ -62,5 +62,5 @@ def _list_runs(sweep: Sweep, folder: StudyFolder) -> None:
             left[job.key] = job.frames.stop - (frame or job.frames.start)
         rows.append([entry.arm, entry.game, str(entry.seed), frames, state, entry.key or ""])
     print_table(["arm", "game", "seed", "frames", "state", "run"], rows, left=6)
-    more = f", and {waiting} sized by other runs" if waiting else ""
+    more = f", and {waiting} decided by other runs" if waiting else ""
     print(f"\nTo do: {counted(len(left), 'run')} of {sum(left.values()):,} frames in all{more}.")

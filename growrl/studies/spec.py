@@ -186,6 +186,8 @@ class ScratchSpec(Options):
     """Proportions, each scaled to the arm's size (none: a few of the dense network's kind)."""
     learning_rates: Annotated[tuple[_Rate, ...], _LIST, _DISTINCT, _SOME] | None = None
     """The rates (none: the dense run's, and 2 and 4 times that)."""
+    stepwise: bool = False
+    """Try the shapes at the first rate, and the other rates on the best shape only."""
     grid_seeds: Annotated[tuple[int, ...], seeds_from(_FIRST_GRID_SEED)] = (_FIRST_GRID_SEED,)
     """The seeds on which the choice is made: a count, from seed 1,000,000 on, or a list."""
     seeds: Any = None

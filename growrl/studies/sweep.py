@@ -1,7 +1,7 @@
 """A sweep: every arm on every game and seed, and the record of which run is which."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -46,7 +46,9 @@ class Sweep:
                 helpers[job.key] = job
         for arm, game in self._grids():
             if size := arm.sizes[game]:
-                helpers |= {j.key: j for jobs in self._grid(arm, game, size)[1] for j in jobs}
+                points, jobs = self._grid(arm, game, size)
+                helpers |= {j.key: j for place in self._opening(points) for j in jobs[place]}
+                rows += [(entry, None) for entry in self._sequel(points, game)]
         for job in helpers.values():
             name, settings = job.label.rsplit(", ", 2)[0], job.settings
             rows.append((Entry(arm=name, game=settings.env, seed=settings.seed, key=job.key), job))
@@ -104,6 +106,22 @@ class Sweep:
             jobs.append([self.design.job(named, game, s, disposable=True) for s in grid.grid_seeds])
         return points, jobs
 
+    def _opening(self, points: list[Treatment]) -> list[int]:
+        """The places of the points that wait for no other's result."""
+        if self.spec.scratch.stepwise:
+            return _alike(points, 0, "learning_rate")
+        return list(range(len(points)))
+
+    def _sequel(self, points: list[Treatment], game: str) -> list[Entry]:
+        """The runs of a stepwise grid that wait for its best shape."""
+        grid = self.spec.scratch
+        rates = [points[at].settings["learning_rate"] for at in _alike(points, 0, "network")]
+        return [
+            Entry(arm=f"the grid's best shape at rate {rate:g}", game=game, seed=seed, key=None)
+            for rate in (rates[1:] if grid.stepwise else [])
+            for seed in grid.grid_seeds
+        ]
+
     async def _run_cell(
         self, runner: Runner, place: int, game: str, seed: int, job: Job | None = None
     ) -> None:
@@ -148,20 +166,29 @@ class Sweep:
     async def _choose(self, runner: Runner, arm: Arm, game: str, size: int) -> Treatment:
         """The grid's point with the best validation return."""
 
-        async def judge(jobs: list[Job]) -> float | None:
+        async def judge(place: int) -> float | None:
             with suppress(RunFailedError):
-                results = await settle(map(runner.result, jobs))
+                results = await settle(map(runner.result, jobs[place]))
                 return statistics.fmean(result.validation_return for result in results)
             return None
 
+        async def leader(places: Iterable[int]) -> int | None:
+            new = [place for place in places if place not in scores]
+            scores.update(zip(new, await settle(map(judge, new)), strict=True))
+            judged = {place: score for place, score in sorted(scores.items()) if score is not None}
+            return max(judged, key=judged.__getitem__, default=None)
+
         points, jobs = self._grid(arm, game, size)
-        scores = await settle(map(judge, jobs))
-        judged = {place: score for place, score in enumerate(scores) if score is not None}
-        if not judged:
+        scores: dict[int, float | None] = {}
+        later = len(self._sequel(points, game))
+        runner.board.unplanned[arm.name, game] = (later, later * jobs[0][0].settings.frames)
+        best = await leader(self._opening(points))
+        runner.board.unplanned.pop((arm.name, game))
+        best = await leader(range(len(points)) if best is None else _alike(points, best, "network"))
+        if best is None:
             raise RunFailedError("every point of its grid failed")
-        best = max(judged, key=judged.__getitem__)
-        for place, (point, score) in enumerate(zip(points, scores, strict=True)):
-            where = {key: point.settings[key] for key in ("network", "learning_rate")}
+        for place, score in sorted(scores.items()):
+            where = {key: points[place].settings[key] for key in ("network", "learning_rate")}
             self.manifest.grid.append(
                 Candidate(
                     arm=arm.name, game=game, validation_return=score, chosen=place == best, **where
@@ -177,3 +204,9 @@ class Sweep:
 
     def _save(self, runner: Runner) -> None:
         write_record(runner.folder.manifest, self.manifest)
+
+
+def _alike(points: list[Treatment], place: int, setting: str) -> list[int]:
+    """The places of the points that share `setting` with the one at `place`."""
+    value = points[place].settings[setting]
+    return [at for at, point in enumerate(points) if point.settings[setting] == value]

@@ -4,7 +4,7 @@ import pytest
 
 from growrl.studies.spec import read_sweep
 from growrl.studies.sweep import Sweep
-from tests.studies.helpers import FIXED, SETTINGS, manifest, results, study
+from tests.studies.helpers import FIXED, SETTINGS, SWEEP, manifest, results, study
 
 GAME = "CartPole-v1"
 HEAD = f'games = "{GAME}"\nseeds = 1\n{SETTINGS}'
@@ -67,6 +67,19 @@ def test_scratch_is_the_best_of_its_grid_on_other_seeds(swept):
         assert settings["network"] == chosen.network
         assert settings["learning_rate"] == chosen.learning_rate
         assert (steps(settings), run["summary"]["branched_at"]) == ([], None)
+
+
+def test_a_stepwise_grid_tries_other_rates_on_its_best_shape_only(swept, copy):
+    text = SWEEP + "stepwise = true"
+    assert "the grid's best shape at rate 0.01" in study("sweep", copy, text, "--dry-run").text
+    ended = study("sweep", copy, text)
+    assert ended.status == 0, ended.text
+    full = {(p.network, p.learning_rate): p.validation_return for p in manifest(swept[0]).grid}
+    shape = max(("mlp:7", "mlp:4x5"), key=lambda network: full[network, 1e-5])
+    tried = [("mlp:7", 1e-5), ("mlp:4x5", 1e-5), (shape, 0.01)]
+    assert {(p.network, p.learning_rate): p.chosen for p in manifest(copy).grid} == {
+        point: point == max(tried, key=full.get) for point in tried
+    }
 
 
 def test_controls_take_the_size_that_a_growing_arm_ends_at(out):

@@ -52,7 +52,7 @@ def test_dry_run_lists_the_runs_and_writes_nothing(out):
     assert (ended.status, ended.tasks, out.exists()) == (0, [], False)
     assert ended.text.count("to do") == 12
     # Two trunks of 300 frames, six branches of 500, and four grid points of 800.
-    assert "To do: 12 runs of 6,800 frames in all, and 2 sized by other runs." in ended.text
+    assert "To do: 12 runs of 6,800 frames in all, and 2 decided by other runs." in ended.text
 
 
 def test_again_runs_nothing_even_under_other_names(swept, copy):
