@@ -70,7 +70,7 @@ def tracked(widths: tuple[int, int], sparse: bool) -> nn.Module:
     net.hidden.bias.data[::4] = -10
     if sparse:
         growrl.sparsify(net)
-    rig = surgery.Rig(net, torch.optim.Adam, [copy.deepcopy(net)])
+    rig = surgery.TrainState(net, torch.optim.Adam, [copy.deepcopy(net)])
     loss(net, states(32)).backward()
     rig.optimizer.step()
     return net

@@ -8,6 +8,25 @@ class GrowrlError(ValueError):
     """Something that the caller can fix. The message names the cause and the fix."""
 
 
+class NothingToDoError(GrowrlError):
+    """An operation or a step has nothing to change within its limits, and has changed nothing."""
+
+
+class PluginError(GrowrlError):
+    """A user's own step, criterion, trigger or dendrite failed. `__cause__` has its traceback."""
+
+    def __init__(self, plugin: str, fault: str) -> None:
+        super().__init__(plugin, fault)
+        self.plugin, self.fault = plugin, fault
+
+    def __str__(self) -> str:
+        return f"The {self.plugin} {self.fault}. The call has changed nothing."
+
+
+class UnusedSettingWarning(UserWarning):
+    """A setting was given that has no effect where it stands."""
+
+
 class StoppedError(RuntimeError):
     """Work ended early, through no fault in the input. The message says how to go on."""
 

@@ -14,8 +14,8 @@ from growrl.agents.evaluation import Act, exploring
 from growrl.agents.fused import FusedStudent, obstacle
 from growrl.agents.fused.tutor import tutor
 from growrl.agents.torch_learner import greedy_action
-from growrl.surgery.course import Course
-from growrl.surgery.distillation import give_course
+from growrl.surgery.distillation.config import Course
+from growrl.surgery.distillation.operation import give_course
 
 _EPSILON = 0.03  # so that the states include slips, and how to recover from them
 _VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity

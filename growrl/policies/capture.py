@@ -22,9 +22,9 @@ from growrl.policies.recorder import recording
 from growrl.policies.tape import CONSTANT, CaptureError, Tape
 from growrl.policies.tensors import stored_modules, to_array
 from growrl.runtime.program import Program
-from growrl.surgery.calling import call, first_line, placement
-from growrl.surgery.layouts import own_tensors
-from growrl.surgery.state import observing
+from growrl.surgery.analysis.calling import call, first_line, placement
+from growrl.surgery.analysis.layouts import own_tensors
+from growrl.surgery.analysis.state import observing
 
 _RECORDED_SIZES = (2, 3)
 _CHECKED_SIZES = (1, 2, 5)

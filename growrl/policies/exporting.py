@@ -24,7 +24,7 @@ from growrl.policies.probes import signature_of
 from growrl.policies.tape import CaptureError
 from growrl.policies.tensors import scratch_buffers, weights_of, without
 from growrl.surgery import blueprint, describe, size
-from growrl.surgery.state import borrowed, wrapping_of
+from growrl.surgery.analysis.state import borrowed, wrapping_of
 
 
 def export(

@@ -17,11 +17,11 @@ from growrl.format.signature import Signature, put_together
 from growrl.policies.network import PolicyNetwork, empty_layer
 from growrl.policies.tensors import scratch_buffers, unstacked
 from growrl.surgery import wrap
-from growrl.surgery.calling import call_as, first_line, placement, tensors_in
-from growrl.surgery.layers import Dendrite, Host, set_dendrites, set_mask
-from growrl.surgery.layouts import named_tensors, own_tensors
-from growrl.surgery.state import autograd, is_wrapped, observing, remember, wrapping_of
-from growrl.surgery.structure import apply_blueprint
+from growrl.surgery.analysis.calling import call_as, first_line, placement, tensors_in
+from growrl.surgery.analysis.layers import Dendrite, Host, set_dendrites, set_mask
+from growrl.surgery.analysis.layouts import named_tensors, own_tensors
+from growrl.surgery.analysis.state import autograd, is_wrapped, observing, remember, wrapping_of
+from growrl.surgery.transaction.structure import apply_blueprint
 
 Network = TypeVar("Network", bound=nn.Module)
 

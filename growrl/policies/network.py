@@ -10,8 +10,8 @@ from torch.nn import functional
 from growrl.format.checks import Shape
 from growrl.format.graph import Geometry, Graph, Node, member
 from growrl.format.signature import Signature, put_together
-from growrl.surgery.calling import placement
-from growrl.surgery.layers import ACTIVATIONS
+from growrl.surgery.analysis.calling import placement
+from growrl.surgery.analysis.layers import ACTIVATIONS
 
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **ACTIVATIONS,

@@ -7,8 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from growrl.format.signature import INPUT_DTYPES, Input, Signature, take_apart
-from growrl.surgery.calling import call, calling_convention, example_input, map_tensors, tensors_in
-from growrl.surgery.state import observing
+from growrl.surgery.analysis.calling import (
+    call,
+    calling_convention,
+    example_input,
+    map_tensors,
+    tensors_in,
+)
+from growrl.surgery.analysis.state import observing
 
 # Sizes that no other axis is likely to have, or a missing batch axis could pass for one.
 _TRIAL_SIZES = (2, 7)

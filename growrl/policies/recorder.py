@@ -12,9 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from growrl.policies.rewrites import REWRITES
 from growrl.policies.tape import UNSUPPORTED, CaptureError, Tape
 from growrl.policies.translation import geometry, translate
-from growrl.surgery.calling import tensors_in
-from growrl.surgery.layers import dendrites_of, has_foreign_forward, has_torchs_forward, is_stock
-from growrl.surgery.layouts import own_tensors
+from growrl.surgery.analysis.calling import tensors_in
+from growrl.surgery.analysis.layers import (
+    dendrites_of,
+    has_foreign_forward,
+    has_torchs_forward,
+    is_stock,
+)
+from growrl.surgery.analysis.layouts import own_tensors
 
 _BRANCHES = "its forward reads a tensor's value into Python, as an `if` on a tensor does"
 _READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 from growrl.format.encoding import Array, Weights
 from growrl.format.graph import member
-from growrl.surgery.layers import MASK, dendrites_of, mask_of
-from growrl.surgery.layouts import own_tensors
+from growrl.surgery.analysis.layers import MASK, dendrites_of, mask_of
+from growrl.surgery.analysis.layouts import own_tensors
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -1,20 +1,33 @@
 """Growing and shrinking any torch network, in place. Nothing here knows of environments."""
 
-from growrl.surgery.calling import call, calling_convention, example_input
-from growrl.surgery.distillation import adopt, distill
-from growrl.surgery.edits import Change
-from growrl.surgery.growing import add_dendrites, widen
-from growrl.surgery.holding import held_elements
-from growrl.surgery.layers import ACTIVATIONS, Dendrite, dendrites_of, effective_weight, mask_of
-from growrl.surgery.layouts import register_layer
-from growrl.surgery.measuring import Size, count_parameters, size
-from growrl.surgery.pruning import prune, smallest_size
-from growrl.surgery.recycling import dormant_share, recycle
-from growrl.surgery.rig import Rig
-from growrl.surgery.sparsity import rewire, sparsify
-from growrl.surgery.state import NothingToDoError, is_wrapped
-from growrl.surgery.structure import apply_blueprint, blueprint, capture, copy_of, reinstate
-from growrl.surgery.survey import LeftAloneWarning, check_layers
+from growrl.errors import NothingToDoError
+from growrl.surgery.analysis.calling import call, calling_convention, example_input
+from growrl.surgery.analysis.layers import (
+    ACTIVATIONS,
+    Dendrite,
+    dendrites_of,
+    effective_weight,
+    mask_of,
+)
+from growrl.surgery.analysis.layouts import register_layer
+from growrl.surgery.analysis.sizes import Size, count_parameters, size
+from growrl.surgery.analysis.state import is_wrapped
+from growrl.surgery.distillation.operation import adopt, distill
+from growrl.surgery.operations.growing import add_dendrites, widen
+from growrl.surgery.operations.pruning import prune, smallest_size
+from growrl.surgery.operations.recycling import dormant_share, recycle
+from growrl.surgery.operations.selection import LeftAloneWarning, check_layers
+from growrl.surgery.operations.sparsity import rewire, sparsify
+from growrl.surgery.transaction.edits import Change
+from growrl.surgery.transaction.freezer import held_elements
+from growrl.surgery.transaction.structure import (
+    apply_blueprint,
+    blueprint,
+    capture,
+    copy_of,
+    reinstate,
+)
+from growrl.surgery.transaction.train_state import TrainState
 from growrl.surgery.wrapping import LayerRow, describe, wrap
 
 __all__ = [
@@ -24,8 +37,8 @@ __all__ = [
     "LayerRow",
     "LeftAloneWarning",
     "NothingToDoError",
-    "Rig",
     "Size",
+    "TrainState",
     "add_dendrites",
     "adopt",
     "apply_blueprint",

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery.calling import call_as, first_line, map_tensors, placement, tensors_in
-from growrl.surgery.layers import dendrites_of, stages_of
-from growrl.surgery.layouts import named_tensors
-from growrl.surgery.measuring import count_masked, count_parameters, macs_by_layer
-from growrl.surgery.state import (
+from growrl.surgery.analysis.calling import call_as, first_line, map_tensors, placement, tensors_in
+from growrl.surgery.analysis.layers import dendrites_of, stages_of
+from growrl.surgery.analysis.layouts import named_tensors
+from growrl.surgery.analysis.sizes import count_masked, count_parameters, macs_by_layer
+from growrl.surgery.analysis.state import (
     ATTRIBUTE,
     Convention,
     Wrapping,
@@ -21,7 +21,7 @@ from growrl.surgery.state import (
     is_wrapped,
     observing,
 )
-from growrl.surgery.survey import OPERATIONS, Survey
+from growrl.surgery.operations.selection import OPERATIONS, NetworkAnalysis
 
 Net = TypeVar("Net", bound=nn.Module)
 
@@ -68,7 +68,7 @@ def wrap(net: Net, example_input: Any) -> Net:
     else:
         setattr(net, ATTRIBUTE, wrapping)
     # The other operations' limits are normal for a custom layer or a norm, and worth no warning.
-    Survey(net).warn(["prune"])
+    NetworkAnalysis(net).warn(["prune"])
     return net
 
 
@@ -111,15 +111,15 @@ def _first_run(net: nn.Module) -> Iterator[None]:
 
 def describe(net: nn.Module) -> list[LayerRow]:
     """A row for each layer of a wrapped network, with what is left alone and why."""
-    survey, macs, rows = Survey(net), macs_by_layer(net), []
-    for name, layer in survey.layers.items():
+    analysis, macs, rows = NetworkAnalysis(net), macs_by_layer(net), []
+    for name, layer in analysis.layers.items():
         main = max(layer.parameters(), key=lambda p: p.numel(), default=None)
         shape = () if main is None else tuple(main.shape)
         stages = stages_of(layer)
         reasons = {
             operation: reason
             for operation in OPERATIONS
-            if survey.applies(operation, layer) and (reason := survey.reason(operation, layer))
+            if analysis.applies(operation, layer) and (reason := analysis.reason(operation, layer))
         }
         sparsity = (
             0.0 if main is None else sum(map(count_masked, stages)) / main.numel() / len(stages)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from growrl import surgery
 from growrl.errors import GrowrlError
 from growrl.surgery import Change
-from growrl.surgery.calling import draw, placement
-from growrl.surgery.course import Course, Tutor
-from growrl.surgery.distillation import give_course
-from growrl.surgery.state import seeded
+from growrl.surgery.analysis.calling import draw, placement
+from growrl.surgery.analysis.state import seeded
+from growrl.surgery.distillation.config import Course, Tutor
+from growrl.surgery.distillation.operation import give_course
 from growrl.tracking.plan import Task
 from growrl.tracking.progress import Order
 from growrl.tracking.schedule import Schedule, Step

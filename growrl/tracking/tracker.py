@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from growrl import storage, surgery
 from growrl.errors import GrowrlError
-from growrl.surgery.course import Tutor
-from growrl.surgery.holding import holds_of
-from growrl.surgery.state import wrapping_of
+from growrl.surgery.analysis.state import wrapping_of
+from growrl.surgery.distillation.config import Tutor
+from growrl.surgery.transaction.freezer import holds_of
 from growrl.tracking import operations
 from growrl.tracking.decisions import Decision, Event, Phase
 from growrl.tracking.machine import PhaseMachine

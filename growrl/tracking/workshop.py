@@ -42,7 +42,9 @@ class Workshop:
     def attach(self, followers: Iterable[nn.Module], by_hand: Callable[[Change], None]) -> None:
         """Take the network over. `by_hand` hears of operations that others apply to it."""
         self._by_hand = by_hand
-        self.rig = surgery.Rig(self.net, self.rates.build_optimizer, followers, self._changed)
+        self.rig = surgery.TrainState(
+            self.net, self.rates.build_optimizer, followers, self._changed
+        )
         try:
             self.rates.attach(self.rig.optimizer, self._schedule.mode)
         except BaseException:

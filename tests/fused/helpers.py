@@ -10,8 +10,8 @@ import torch
 from growrl.agents.factory import build_network
 from growrl.agents.learner import UpdateRule
 from growrl.agents.replay import Replay
-from growrl.surgery.holding import Holder
-from growrl.surgery.layers import Dendrite, set_dendrites, set_mask, stages_of
+from growrl.surgery.analysis.layers import Dendrite, set_dendrites, set_mask, stages_of
+from growrl.surgery.transaction.freezer import Freezer
 from growrl.surgery.wrapping import wrap
 
 ADAM = partial(torch.optim.Adam, lr=1e-3, eps=1e-5)
@@ -83,7 +83,7 @@ def hold(case, net, optimizer):
     holds = {name: None for name, _ in net.named_parameters() if name.startswith(case.frozen)}
     for name in case.partly_held:
         holds[name] = torch.rand(net.get_parameter(name).shape, generator=generator) < 0.5
-    holder = Holder(net, optimizer)
+    holder = Freezer(net, optimizer)
     holder.apply(holds)
     return holder
 

@@ -7,8 +7,8 @@ from torch import nn
 from growrl import surgery
 from growrl.agents.fused.tutor import tutor
 from growrl.agents.networks import MlpQNetwork
-from growrl.surgery.course import Course
-from growrl.surgery.distillation import give_course
+from growrl.surgery.distillation.config import Course
+from growrl.surgery.distillation.operation import give_course
 
 COURSE = Course(steps=400, learning_rate=0.02, temperature=0.02, value_weight=0.1, states=1)
 STATES, UNSEEN = torch.randn(2, 2000, 4, generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from growrl import surgery
-from growrl.surgery.calling import tensors_in
+from growrl.surgery.analysis.calling import tensors_in
 from tests.surgery.zoo import ZOO
 
 
@@ -43,7 +43,7 @@ def train(rig, batch, steps=1):
 def rigged(name, optimizer=lambda params: torch.optim.Adam(params, 0.01), **options):
     """A network with a follower and an optimizer that has moments, and a batch."""
     net, batch = wrapped(name), ZOO[name].inputs(16, seed=1)
-    rig = surgery.Rig(net, optimizer, [copy.deepcopy(net)], **options)
+    rig = surgery.TrainState(net, optimizer, [copy.deepcopy(net)], **options)
     train(rig, batch)
     return rig, batch
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from growrl import GrowrlError, surgery
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
-from growrl.surgery.calling import tensors_in
+from growrl.surgery.analysis.calling import tensors_in
 from tests.surgery.helpers import (
     assert_in_step,
     assert_same,

@@ -143,7 +143,7 @@ def test_pruning_a_whole_dendrite_equals_closing_it(criterion):
     first, second, third = surgery.dendrites_of(net.conv)
     first.gate.data.zero_(), second.links.data.zero_(), third.links.data[0].zero_()
     follower, before = copy.deepcopy(net), outputs(net, batch)
-    surgery.Rig(net, followers=[follower])
+    surgery.TrainState(net, followers=[follower])
     surgery.prune(net, 0.3, what="dendrites", criterion=criterion, batches=batch, loss=loss)
     assert surgery.dendrites_of(net.conv) == [second, third]
     assert_close([outputs(net, batch), outputs(follower, batch)], [before, before])

@@ -11,7 +11,7 @@ from torch import nn
 from growrl.agents.learner import UpdateRule
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
 from growrl.kernels.layout import ACTIVATIONS, KERNEL, MAX_PLANES
-from growrl.surgery.layers import dendrites_of, has_foreign_forward, is_stock, weight_of
+from growrl.surgery.analysis.layers import dendrites_of, has_foreign_forward, is_stock, weight_of
 
 _OPTIMIZERS = (torch.optim.RMSprop, torch.optim.Adam, torch.optim.AdamW)
 _UNSUPPORTED_OPTIONS = ("momentum", "amsgrad", "maximize")

@@ -11,7 +11,7 @@ from torch import nn
 from growrl.kernels.layout import ACTIVATIONS, KERNEL, QUAD, Layer, Network, Patches, Rows
 from growrl.kernels.structs import aligned
 from growrl.kernels.vectors import BLOCK, CHUNK, LANES, WORD
-from growrl.surgery.layers import dendrites_of
+from growrl.surgery.analysis.layers import dendrites_of
 
 _NARROW = 8  # outputs
 

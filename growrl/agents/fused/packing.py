@@ -29,8 +29,8 @@ from growrl.kernels.layout import (
 )
 from growrl.kernels.optimizers import MOVING
 from growrl.kernels.structs import aligned
-from growrl.surgery.holding import held_elements
-from growrl.surgery.layers import dendrites_of, mask_of
+from growrl.surgery.analysis.layers import dendrites_of, mask_of
+from growrl.surgery.transaction.freezer import held_elements
 
 # Torch's names for the moments, by the `Tensor` field that holds them.
 _MOMENTS = {

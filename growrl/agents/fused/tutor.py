@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from growrl import surgery
 from growrl.agents.fused.coverage import layers_of, obstacle
 from growrl.agents.fused.student import FusedStudent, Lesson
-from growrl.surgery.course import Course
+from growrl.surgery.distillation.config import Course
 
 # In temperatures. A student does not learn how far below the best a hopeless action is.
 _WIDEST_GAP = 5
@@ -16,7 +16,7 @@ _WIDEST_GAP = 5
 def tutor(
     net: nn.Module, states: Tensor, values: Tensor, course: Course, generator: torch.Generator
 ) -> bool:
-    """See `growrl.surgery.course.Tutor`."""
+    """See `growrl.surgery.distillation.config.Tutor`."""
     optimizer, observations = torch.optim.Adam(net.parameters()), states.cpu().numpy()
     if obstacle(net, optimizer, None, observations.dtype, states.device):
         return False

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.calling import call, intercept
-from growrl.surgery.groups import IS_OUTPUT, known_layout
-from growrl.surgery.layers import dendrites_of, is_stock, mask_of
-from growrl.surgery.layouts import own_tensors
-from growrl.surgery.state import observing
-from growrl.surgery.survey import Survey
+from growrl.surgery.analysis.calling import call, intercept
+from growrl.surgery.analysis.groups import IS_OUTPUT, known_layout
+from growrl.surgery.analysis.layers import dendrites_of, is_stock, mask_of
+from growrl.surgery.analysis.layouts import own_tensors
+from growrl.surgery.analysis.state import observing
+from growrl.surgery.operations.selection import NetworkAnalysis
 
 _RIDGE = 1e-6
 
@@ -49,7 +49,9 @@ class Heads:
     def __init__(self, net: nn.Module, actions: int | None) -> None:
         self._net = net
         self._layers = [
-            layer for layer, group in Survey(net).groups.items() if group.locked == IS_OUTPUT
+            layer
+            for layer, group in NetworkAnalysis(net).groups.items()
+            if group.locked == IS_OUTPUT
         ]
         self._splits: list[_Split] = []
         # A row that is added to a masked weight, or to gates, would not reach all actions alike.

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.arguments import check_count, check_loss
-from growrl.surgery.calling import Batches, Loss, draw, loss_on
-from growrl.surgery.edits import Edit
-from growrl.surgery.measuring import count_parameters
-from growrl.surgery.state import borrowed, draw_seed, observing
+from growrl.surgery.analysis.calling import Batches, Loss, draw, loss_on
+from growrl.surgery.analysis.sizes import count_parameters
+from growrl.surgery.analysis.state import borrowed, draw_seed, observing
+from growrl.surgery.operations.arguments import check_count, check_loss
+from growrl.surgery.transaction.edits import Edit
 
 Place = TypeVar("Place")
 Grow = Callable[[Edit, int], None]
@@ -22,7 +22,7 @@ _STEP_SHARES = (1.0, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
 
 
 @dataclass(frozen=True)
-class Offer:
+class GrowthCandidate:
     """The best candidate for one place. `gain` is None where there was no loss to measure."""
 
     seed: int
@@ -42,7 +42,7 @@ def rank(
     loss: Loss | None,
     candidates: int,
     generator: torch.Generator,
-) -> dict[Place, Offer]:
+) -> dict[Place, GrowthCandidate]:
     """An offer for each place: by falling rate if there is a loss, and cheapest first if not."""
     check_count("candidates", candidates)
     if loss is not None:
@@ -51,16 +51,16 @@ def rank(
     offers = {}
     for place, grow in places.items():
         seeds = [draw_seed(generator) for _ in range(candidates if loss else 1)]
-        offers[place] = Offer(seeds[0], cost_of(net, grow))
+        offers[place] = GrowthCandidate(seeds[0], cost_of(net, grow))
         if loss is not None:
             best = max(seeds, key=lambda seed: _measure(net, grow, seed, data, loss, False))
-            offers[place] = Offer(
+            offers[place] = GrowthCandidate(
                 best, offers[place].cost, _measure(net, grow, best, data, loss, True)
             )
     return dict(sorted(offers.items(), key=lambda item: (-item[1].rate, item[1].cost)))
 
 
-def pays(offer: Offer, taken: Sequence[Offer]) -> bool:
+def pays(offer: GrowthCandidate, taken: Sequence[GrowthCandidate]) -> bool:
     """Whether the offer's rate is within a tenth of that of the best one taken."""
     return not taken or offer.gain is None or offer.rate > _WORTHWHILE * taken[0].rate
 

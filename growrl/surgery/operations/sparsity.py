@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from growrl.errors import GrowrlError
-from growrl.surgery.arguments import check_choice, check_count, check_loss, check_number
-from growrl.surgery.calling import Loss, loss_on
-from growrl.surgery.edits import Change, Edit
-from growrl.surgery.layers import effective_weight, mask_of, set_mask, stages_of, weight_of
-from growrl.surgery.measuring import count_masked, count_parameters
-from growrl.surgery.rig import operate
-from growrl.surgery.state import NothingToDoError, Seed, draw_seed, observing
-from growrl.surgery.structure import replace_tensor
-from growrl.surgery.survey import Layers, Survey
+from growrl.errors import GrowrlError, NothingToDoError
+from growrl.surgery.analysis.calling import Loss, loss_on
+from growrl.surgery.analysis.layers import effective_weight, mask_of, set_mask, stages_of, weight_of
+from growrl.surgery.analysis.sizes import count_masked, count_parameters
+from growrl.surgery.analysis.state import Seed, draw_seed, observing
+from growrl.surgery.operations.arguments import check_choice, check_count, check_loss, check_number
+from growrl.surgery.operations.selection import Layers, NetworkAnalysis
+from growrl.surgery.transaction.edits import Change, Edit
+from growrl.surgery.transaction.structure import replace_tensor
+from growrl.surgery.transaction.train_state import operate
 
 
 def sparsify(
@@ -46,8 +46,10 @@ def sparsify(
         sparsity = 0.9
 
     def work(edit: Edit) -> None:
-        survey = Survey(net)
-        hosts = {s: layer for layer in survey.select("sparsify", layers) for s in stages_of(layer)}
+        analysis = NetworkAnalysis(net)
+        hosts = {
+            s: layer for layer in analysis.select("sparsify", layers) for s in stages_of(layer)
+        }
         total = sum(weight_of(stage).numel() for stage in hosts)
         present = {stage: weight_of(stage).numel() - count_masked(stage) for stage in hosts}
         keep = 0 if sparsity is None else max(round(total * (1 - sparsity)), len(hosts))
@@ -66,7 +68,7 @@ def sparsify(
         for stage, count in _apportion(keep, shares, present).items():
             if count < present[stage]:
                 _set(edit, hosts[stage], stage, _strongest(stage, count))
-                edit.layers.append(survey.names[hosts[stage]])
+                edit.layers.append(analysis.names[hosts[stage]])
         edit.layers = list(dict.fromkeys(edit.layers))
         edit.details = {"sparsity": sum(map(count_masked, hosts)) / total}
 
@@ -138,8 +140,8 @@ def rewire(
     check_loss("rewire", batch, loss)
 
     def work(edit: Edit) -> None:
-        survey = Survey(net)
-        chosen = survey.select("sparsify", layers)
+        analysis = NetworkAnalysis(net)
+        chosen = analysis.select("sparsify", layers)
         hosts = {s: layer for layer in chosen for s in stages_of(layer) if count_masked(s)}
         if not hosts:
             raise NothingToDoError("These layers have no masked weights. Call sparsify first.")
@@ -157,7 +159,7 @@ def rewire(
             pull, present = gradient.abs().masked_fill(mask, 0), int(mask.count_nonzero())
             if count := min(round(fraction * present), int(pull.count_nonzero())):
                 _set(edit, layer, stage, _strongest(stage, present - count) | _top(pull, count))
-                moved[survey.names[layer]] = moved.get(survey.names[layer], 0) + count
+                moved[analysis.names[layer]] = moved.get(analysis.names[layer], 0) + count
         edit.layers, edit.details = list(moved), {"moved": moved}
 
     return operate(net, "rewire", work, seed)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from growrl.errors import GrowrlError
-from growrl.surgery.state import Convention, wrapping_of
+from growrl.surgery.analysis.state import Convention, wrapping_of
 
 Loss = Callable[[Any, Any], Tensor]
 Batches = Any

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.calling import intercept, loss_on, run_on
-from growrl.surgery.edits import Edit
-from growrl.surgery.layers import Dendrite, dendrites_of, effective_weight, set_dendrites
-from growrl.surgery.state import borrowed, observing
+from growrl.surgery.analysis.calling import intercept, loss_on, run_on
+from growrl.surgery.analysis.layers import Dendrite, dendrites_of, effective_weight, set_dendrites
+from growrl.surgery.analysis.state import borrowed, observing
+from growrl.surgery.transaction.edits import Edit
 
 
 def remove_dendrite(edit: Edit, layer: nn.Module, dendrite: Dendrite) -> None:

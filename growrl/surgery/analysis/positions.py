@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.calling import map_tensors
-from growrl.surgery.layouts import Layout, width_of
-from growrl.surgery.paths import Path, replay
+from growrl.surgery.analysis.calling import map_tensors
+from growrl.surgery.analysis.layouts import Layout, width_of
+from growrl.surgery.analysis.paths import Path, replay
 
 
 class MixedUnitsError(Exception):

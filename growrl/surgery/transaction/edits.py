@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.layouts import named_tensors
-from growrl.surgery.structure import replace_tensor
+from growrl.surgery.analysis.layouts import named_tensors
+from growrl.surgery.transaction.structure import replace_tensor
 
 Step = Callable[[Tensor], Tensor]
 """Moves a tensor's surviving elements to their new places, and leaves zeros in all others."""

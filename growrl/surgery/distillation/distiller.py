@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from growrl.errors import GrowrlError
-from growrl.surgery.calling import (
+from growrl.surgery.analysis.calling import (
     Batches,
     call,
     call_as,
@@ -22,9 +22,9 @@ from growrl.surgery.calling import (
     stream,
     tensors_in,
 )
-from growrl.surgery.course import Course, Tutor
-from growrl.surgery.state import autograd, in_mode, observing
-from growrl.surgery.value_scale import Heads
+from growrl.surgery.analysis.state import autograd, in_mode, observing
+from growrl.surgery.distillation.config import Course, Tutor
+from growrl.surgery.distillation.value_scale import Heads
 
 _CHUNK = 1024
 _SHORTEST_CHUNK = 16

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery.calling import Loss, intercept, loss_on, run_on
-from growrl.surgery.groups import Group, known_layout
-from growrl.surgery.layers import dendrites_of, effective_weight, mask_of
-from growrl.surgery.layouts import own_tensors
-from growrl.surgery.positions import Site, along, collapse
-from growrl.surgery.resizing import groups_of
-from growrl.surgery.state import observing
+from growrl.surgery.analysis.calling import Loss, intercept, loss_on, run_on
+from growrl.surgery.analysis.groups import Group, known_layout
+from growrl.surgery.analysis.layers import dendrites_of, effective_weight, mask_of
+from growrl.surgery.analysis.layouts import own_tensors
+from growrl.surgery.analysis.positions import Site, along, collapse
+from growrl.surgery.analysis.state import observing
+from growrl.surgery.operations.resizing import groups_of
 
 Scores = dict[Group, Tensor]
 

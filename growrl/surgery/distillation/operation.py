@@ -3,15 +3,15 @@
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery.arguments import check_count, check_number
-from growrl.surgery.calling import Batches, example_input
-from growrl.surgery.course import Course, Tutor
-from growrl.surgery.edits import Change, Edit
-from growrl.surgery.layouts import named_layers
-from growrl.surgery.lesson import Lesson, gather, outputs_on
-from growrl.surgery.rig import operate
-from growrl.surgery.state import Seed
-from growrl.surgery.structure import capture, reinstate
+from growrl.surgery.analysis.calling import Batches, example_input
+from growrl.surgery.analysis.layouts import named_layers
+from growrl.surgery.analysis.state import Seed
+from growrl.surgery.distillation.config import Course, Tutor
+from growrl.surgery.distillation.distiller import Lesson, gather, outputs_on
+from growrl.surgery.operations.arguments import check_count, check_number
+from growrl.surgery.transaction.edits import Change, Edit
+from growrl.surgery.transaction.structure import capture, reinstate
+from growrl.surgery.transaction.train_state import operate
 
 
 def adopt(net: nn.Module, student: nn.Module) -> Change:

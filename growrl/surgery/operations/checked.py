@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.calling import first_line
-from growrl.surgery.edits import Edit
-from growrl.surgery.groups import Group, known_layout
-from growrl.surgery.paths import Path, agree, as_it_is, replay
-from growrl.surgery.positions import along
-from growrl.surgery.resizing import add_units, dropped_positions, remove_units
-from growrl.surgery.state import borrowed
+from growrl.surgery.analysis.calling import first_line
+from growrl.surgery.analysis.groups import Group, known_layout
+from growrl.surgery.analysis.paths import Path, agree, as_it_is, replay
+from growrl.surgery.analysis.positions import along
+from growrl.surgery.analysis.state import borrowed
+from growrl.surgery.operations.resizing import add_units, dropped_positions, remove_units
+from growrl.surgery.transaction.edits import Edit
 
 
 class UnsafeError(Exception):

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils import parametrize
 
 from growrl.errors import GrowrlError
-from growrl.surgery.layers import (
+from growrl.surgery.analysis.layers import (
     MASK,
     Dendrites,
     dendrites_of,

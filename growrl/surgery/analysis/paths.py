@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from growrl.errors import GrowrlError
-from growrl.surgery.calling import (
+from growrl.surgery.analysis.calling import (
     Visitor,
     call,
     example_input,
@@ -18,7 +18,7 @@ from growrl.surgery.calling import (
     map_tensors,
     tensors_in,
 )
-from growrl.surgery.state import observing
+from growrl.surgery.analysis.state import observing
 
 _MOST_PATHS = 12
 _DECISIONS = {"__bool__", "item", "__int__", "__float__", "is_nonzero", "equal", "allclose"}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from growrl.surgery.state import is_wrapped, wrapping_of
+from growrl.surgery.analysis.state import is_wrapped, wrapping_of
 
 Holds = Mapping[str, Tensor | None]
 """By parameter name, True at the held elements; or None if all are held."""
@@ -39,7 +39,7 @@ def is_frozen(net: nn.Module, parameter: nn.Parameter) -> bool:
     return not parameter.requires_grad and parameter not in wrapping_of(net).held
 
 
-class Holder:
+class Freezer:
     """Applies and lifts the holds on one network and its optimizer."""
 
     def __init__(self, net: nn.Module, optimizer: Optimizer | None) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.calling import map_tensors
-from growrl.surgery.paths import Path, replay
-from growrl.surgery.state import autograd
+from growrl.surgery.analysis.calling import map_tensors
+from growrl.surgery.analysis.paths import Path, replay
+from growrl.surgery.analysis.state import autograd
 
 
 class _Link(torch.autograd.Function):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from growrl.surgery.calling import first_line
-from growrl.surgery.coupling import direct_readers
-from growrl.surgery.layouts import Layout, layout_of, own_tensors, width_of
-from growrl.surgery.paths import Path
-from growrl.surgery.positions import MixedUnitsError, Site, locate
+from growrl.surgery.analysis.calling import first_line
+from growrl.surgery.analysis.coupling import direct_readers
+from growrl.surgery.analysis.layouts import Layout, layout_of, own_tensors, width_of
+from growrl.surgery.analysis.paths import Path
+from growrl.surgery.analysis.positions import MixedUnitsError, Site, locate
 
 IS_OUTPUT = "its units are outputs of the network"
 

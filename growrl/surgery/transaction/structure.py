@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from growrl.errors import GrowrlError, suggest
 from growrl.format.blueprint import Blueprint, DendritePlan, LayerPlan, Setting
-from growrl.surgery.calling import first_line, placement, tensors_in
-from growrl.surgery.layers import (
+from growrl.surgery.analysis.calling import first_line, placement, tensors_in
+from growrl.surgery.analysis.layers import (
     KINDS,
     Dendrite,
     Host,
@@ -22,8 +22,8 @@ from growrl.surgery.layers import (
     set_mask,
     weight_of,
 )
-from growrl.surgery.layouts import layout_of, named_layers, named_tensors, own_tensors
-from growrl.surgery.state import autograd, remember
+from growrl.surgery.analysis.layouts import layout_of, named_layers, named_tensors, own_tensors
+from growrl.surgery.analysis.state import autograd, remember
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 

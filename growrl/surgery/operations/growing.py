@@ -8,13 +8,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from growrl.errors import GrowrlError
-from growrl.surgery.arguments import check_choice, check_count
-from growrl.surgery.calling import Batches, Loss
-from growrl.surgery.checked import UnsafeError, extend
-from growrl.surgery.edits import Change, Edit
-from growrl.surgery.groups import Group
-from growrl.surgery.layers import (
+from growrl.errors import GrowrlError, NothingToDoError
+from growrl.surgery.analysis.calling import Batches, Loss
+from growrl.surgery.analysis.groups import Group
+from growrl.surgery.analysis.layers import (
     ACTIVATIONS,
     Dendrite,
     Host,
@@ -23,12 +20,15 @@ from growrl.surgery.layers import (
     set_dendrites,
     set_mask,
 )
-from growrl.surgery.measuring import count_parameters
-from growrl.surgery.placement import Offer, cost_of, pays, rank
-from growrl.surgery.resizing import add_units, initial_values
-from growrl.surgery.rig import operate
-from growrl.surgery.state import NothingToDoError, Seed
-from growrl.surgery.survey import Layers, Survey
+from growrl.surgery.analysis.sizes import count_parameters
+from growrl.surgery.analysis.state import Seed
+from growrl.surgery.operations.arguments import check_choice, check_count
+from growrl.surgery.operations.checked import UnsafeError, extend
+from growrl.surgery.operations.placement import GrowthCandidate, cost_of, pays, rank
+from growrl.surgery.operations.resizing import add_units, initial_values
+from growrl.surgery.operations.selection import Layers, NetworkAnalysis
+from growrl.surgery.transaction.edits import Change, Edit
+from growrl.surgery.transaction.train_state import operate
 
 
 def add_dendrites(
@@ -62,16 +62,16 @@ def add_dendrites(
     check_count("max_parameters", max_parameters, optional=True)
 
     def work(edit: Edit) -> None:
-        survey = Survey(net)
+        analysis = NetworkAnalysis(net)
         places = {
-            survey.names[layer]: partial(_add_dendrite, cast(Host, layer), activation)
-            for layer in survey.select("dendrites", layers)
+            analysis.names[layer]: partial(_add_dendrite, cast(Host, layer), activation)
+            for layer in analysis.select("dendrites", layers)
             if max_dendrites is None or len(dendrites_of(layer)) < max_dendrites
         }
         if not places:
             raise NothingToDoError(f"Every layer has max_dendrites ({max_dendrites}) already.")
         offers = rank(net, places, batches, loss, candidates, edit.generator)
-        taken: list[Offer] = []
+        taken: list[GrowthCandidate] = []
         for name, offer in offers.items():
             fits = max_parameters is None or count_parameters(net) + offer.cost <= max_parameters
             if fits and (layers is not None or pays(offer, taken)):
@@ -126,27 +126,29 @@ def widen(
     check_count("max_parameters", max_parameters, optional=True)
 
     def work(edit: Edit) -> None:
-        survey = Survey(net)
+        analysis = NetworkAnalysis(net)
         places = {
-            survey.names[group.makers[0]]: partial(_try_units, survey, group, _wanted(group, units))
-            for group in survey.select_groups("widen", layer)
+            analysis.names[group.makers[0]]: partial(
+                _try_units, analysis, group, _wanted(group, units)
+            )
+            for group in analysis.select_groups("widen", layer)
         }
         offers = rank(net, places, batches, loss, candidates, edit.generator)
-        taken: list[Offer] = []
+        taken: list[GrowthCandidate] = []
         added: dict[str, int] = {}
         for name, offer in offers.items():
             if layer is None and not pays(offer, taken):
                 break
             # Units that were just added may have moved this group's place in a shared reader.
-            survey = Survey(net) if taken else survey
-            group = survey.groups[survey.layers[name]]
-            if count := _affordable(survey, group, _wanted(group, units), max_parameters):
-                _add_units(survey, group, count, edit, offer.seed)
-                added |= dict.fromkeys(survey.names_of([group]), count)
+            analysis = NetworkAnalysis(net) if taken else analysis
+            group = analysis.groups[analysis.layers[name]]
+            if count := _affordable(analysis, group, _wanted(group, units), max_parameters):
+                _add_units(analysis, group, count, edit, offer.seed)
+                added |= dict.fromkeys(analysis.names_of([group]), count)
                 taken.append(offer)
         if not taken:
-            groups = survey.select_groups("widen", layer)
-            costs = (cost_of(net, partial(_try_units, survey, g, g.blocks)) for g in groups)
+            groups = analysis.select_groups("widen", layer)
+            costs = (cost_of(net, partial(_try_units, analysis, g, g.blocks)) for g in groups)
             raise _no_room(net, min(costs), max_parameters)
         edit.layers, edit.details = list(added), {"units": added, **_rates(offers)}
 
@@ -158,33 +160,33 @@ def _wanted(group: Group, units: int | None) -> int:
     return -(-count // group.blocks) * group.blocks
 
 
-def _affordable(survey: Survey, group: Group, wanted: int, limit: int | None) -> int:
+def _affordable(analysis: NetworkAnalysis, group: Group, wanted: int, limit: int | None) -> int:
     """The most units, up to `wanted`, that keep the network within `limit`."""
     if limit is None:
         return wanted
     room, counts = (
-        limit - count_parameters(survey.net),
+        limit - count_parameters(analysis.net),
         range(group.blocks, wanted + 1, group.blocks),
     )
     fitting = bisect_right(
-        counts, room, key=lambda n: cost_of(survey.net, partial(_try_units, survey, group, n))
+        counts, room, key=lambda n: cost_of(analysis.net, partial(_try_units, analysis, group, n))
     )
     return fitting * group.blocks
 
 
-def _try_units(survey: Survey, group: Group, count: int, edit: Edit, seed: int) -> None:
+def _try_units(analysis: NetworkAnalysis, group: Group, count: int, edit: Edit, seed: int) -> None:
     """A candidate needs no check, unless only the check can tell where its units belong."""
     if group.width == 1:
-        _add_units(survey, group, count, edit, seed)
+        _add_units(analysis, group, count, edit, seed)
     else:
         add_units(edit, {group: count}, torch.Generator().manual_seed(seed))
 
 
-def _add_units(survey: Survey, group: Group, count: int, edit: Edit, seed: int) -> None:
+def _add_units(analysis: NetworkAnalysis, group: Group, count: int, edit: Edit, seed: int) -> None:
     try:
-        extend(edit, survey.names, survey.paths, {group: count}, seed)
+        extend(edit, analysis.names, analysis.paths, {group: count}, seed)
     except UnsafeError as error:
-        name = survey.names[group.makers[0]]
+        name = analysis.names[group.makers[0]]
         raise GrowrlError(f"Cannot widen {name!r} by {count}: {error}. Leave it out.") from error
 
 
@@ -195,6 +197,6 @@ def _no_room(net: nn.Module, cheapest: int, limit: int | None) -> NothingToDoErr
     )
 
 
-def _rates(offers: Mapping[str, Offer]) -> dict[str, Any]:
+def _rates(offers: Mapping[str, GrowthCandidate]) -> dict[str, Any]:
     rates = {name: offer.rate for name, offer in offers.items() if offer.gain is not None}
     return {"gain_per_parameter": rates} if rates else {}

@@ -8,13 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery import moments
-from growrl.surgery.edits import Change, Edit, Origin
-from growrl.surgery.holding import Holder, Holds, holds_of
-from growrl.surgery.layers import MASK
-from growrl.surgery.layouts import named_tensors
-from growrl.surgery.measuring import count_parameters
-from growrl.surgery.state import (
+from growrl.surgery.analysis.layers import MASK
+from growrl.surgery.analysis.layouts import named_tensors
+from growrl.surgery.analysis.sizes import count_parameters
+from growrl.surgery.analysis.state import (
     Seed,
     autograd,
     draw_seed,
@@ -23,10 +20,13 @@ from growrl.surgery.state import (
     seeded,
     wrapping_of,
 )
-from growrl.surgery.structure import apply_blueprint, blueprint, capture, reinstate
+from growrl.surgery.transaction import moments
+from growrl.surgery.transaction.edits import Change, Edit, Origin
+from growrl.surgery.transaction.freezer import Freezer, Holds, holds_of
+from growrl.surgery.transaction.structure import apply_blueprint, blueprint, capture, reinstate
 
 
-class Rig:
+class TrainState:
     """Attaches itself to a wrapped network, so that every operation on it runs through here.
 
     Args:
@@ -52,7 +52,7 @@ class Rig:
         self._factory = optimizer
         self._on_change = on_change
         self._optimizer = None if optimizer is None else moments.build_optimizer(optimizer, net)
-        self._holder = Holder(net, self._optimizer)
+        self._freezer = Freezer(net, self._optimizer)
         if wrapping.rig is not None:
             wrapping.rig.detach()
         wrapping.rig = self
@@ -80,12 +80,12 @@ class Rig:
         try:
             yield
         except BaseException:
-            self._holder.lift()
+            self._freezer.lift()
             for put_back in undo:
                 put_back()
             for name in holds:
                 self.net.get_parameter(name).requires_grad = True
-            self._holder.apply(holds)
+            self._freezer.apply(holds)
             raise
 
     def operate(self, operation: str, work: Callable[[Edit], None], seed: Seed) -> Change:
@@ -93,7 +93,7 @@ class Rig:
         self._check_followers()
         with self.transaction():
             with autograd(False):
-                holds, before = self._holder.lift(), count_parameters(self.net)
+                holds, before = self._freezer.lift(), count_parameters(self.net)
                 states = self._states()
                 check = self._optimizer and moments.watch_coverage(self._optimizer, self.net)
                 edit = Edit(self.net, generator_from(seed))
@@ -109,7 +109,7 @@ class Rig:
                     self._refill(moments.carry_states(states, origins, self.net))
                     if check:
                         check()
-                self._holder.apply(_carry_holds(holds, origins))
+                self._freezer.apply(_carry_holds(holds, origins))
             if layers and self._on_change is not None:
                 self._on_change(change)
         return change
@@ -117,9 +117,9 @@ class Rig:
     def rebuild_optimizer(self) -> None:
         """Call the factory again, so that the learning rate restarts. All moments are kept."""
         with self.transaction():
-            holds = self._holder.lift()
+            holds = self._freezer.lift()
             self._refill(self._states())
-            self._holder.apply(holds)
+            self._freezer.apply(holds)
 
     def hold(self, *changes: Change) -> None:
         """Hold still everything but the elements that `changes` added."""
@@ -129,11 +129,11 @@ class Rig:
             if any(where.shape != parameter.shape for where in new):
                 raise GrowrlError(f"{name!r} has changed shape since. Hold right after growing.")
             holds[name] = ~torch.stack(new).any(0) if new else None
-        self._holder.apply(holds)
+        self._freezer.apply(holds)
 
     def release(self) -> None:
         """Let all parameters train again, but for those that the user froze."""
-        self._holder.lift()
+        self._freezer.lift()
 
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs, copied to the CPU, as a `growrl.storage` tree."""
@@ -155,7 +155,7 @@ class Rig:
                 f"{len(self.followers)} here. Pass the same followers."
             )
         with self.transaction(), autograd(False):
-            self._holder.lift()
+            self._freezer.lift()
             saved = [snapshot["network"], *snapshot["followers"]]
             for net, captured in zip((self.net, *self.followers), saved, strict=True):
                 reinstate(net, captured)
@@ -166,7 +166,7 @@ class Rig:
                 )
             else:
                 self._refill({})
-            self._holder.apply(snapshot["held"])
+            self._freezer.apply(snapshot["held"])
 
     def _states(self) -> moments.States:
         return {} if self._optimizer is None else moments.states_by_name(self._optimizer, self.net)
@@ -199,7 +199,7 @@ def operate(net: nn.Module, operation: str, work: Callable[[Edit], None], seed: 
     rig = wrapping_of(net).rig
     if rig is not None:
         return rig.operate(operation, work, seed)
-    rig = Rig(net)
+    rig = TrainState(net)
     try:
         return rig.operate(operation, work, seed)
     finally:

@@ -12,15 +12,11 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 
 if TYPE_CHECKING:
-    from growrl.surgery.rig import Rig
+    from growrl.surgery.transaction.train_state import TrainState
 
 ATTRIBUTE = "_growrl"
 Convention = Literal["single", "args", "kwargs"]
 Seed = int | torch.Generator | None
-
-
-class NothingToDoError(GrowrlError):
-    """The operation has no layer that it can change within its limits. Nothing has changed."""
 
 
 @dataclass
@@ -31,7 +27,7 @@ class Wrapping:
     convention: Convention
     dtype: torch.dtype
     warned: set[tuple[str, str]] = field(default_factory=set)
-    rig: "Rig | None" = None
+    rig: "TrainState | None" = None
     held: dict[nn.Parameter, Tensor | None] = field(default_factory=dict)
     """The held elements of each parameter that is held still; None for all of them."""
 

@@ -6,11 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.edits import Edit
-from growrl.surgery.groups import Group, known_layout
-from growrl.surgery.layers import MASK, dendrites_of, is_stock, mask_of, stages_of, weight_of
-from growrl.surgery.layouts import Layout, is_registered, own_tensors
-from growrl.surgery.positions import Site, along
+from growrl.surgery.analysis.groups import Group, known_layout
+from growrl.surgery.analysis.layers import (
+    MASK,
+    dendrites_of,
+    is_stock,
+    mask_of,
+    stages_of,
+    weight_of,
+)
+from growrl.surgery.analysis.layouts import Layout, is_registered, own_tensors
+from growrl.surgery.analysis.positions import Site, along
+from growrl.surgery.transaction.edits import Edit
 
 _NEUTRAL = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
 _DENDRITE_AXES = {"weight": 0, "bias": 0, "gate": 0, "links": 1}

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from growrl.errors import GrowrlError
-from growrl.surgery.calling import map_tensors
-from growrl.surgery.edits import Origin
+from growrl.surgery.analysis.calling import map_tensors
+from growrl.surgery.transaction.edits import Origin
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 States = Mapping[str, Mapping[str, Any]]

@@ -8,15 +8,27 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from growrl.errors import GrowrlError, suggest, unknown
-from growrl.surgery.checked import UnsafeError, cut, extend
-from growrl.surgery.edits import Edit
-from growrl.surgery.groups import IS_OUTPUT, Group, find_groups, makes_units
-from growrl.surgery.holding import is_frozen
-from growrl.surgery.layers import KINDS, dendrites_of, has_foreign_forward, is_stock, kind_of
-from growrl.surgery.layouts import is_registered, is_sealed, layout_of, named_layers, own_tensors
-from growrl.surgery.paths import explore
-from growrl.surgery.state import NothingToDoError, autograd, borrowed, wrapping_of
+from growrl.errors import GrowrlError, NothingToDoError, suggest, unknown
+from growrl.surgery.analysis.groups import IS_OUTPUT, Group, find_groups, makes_units
+from growrl.surgery.analysis.layers import (
+    KINDS,
+    dendrites_of,
+    has_foreign_forward,
+    is_stock,
+    kind_of,
+)
+from growrl.surgery.analysis.layouts import (
+    is_registered,
+    is_sealed,
+    layout_of,
+    named_layers,
+    own_tensors,
+)
+from growrl.surgery.analysis.paths import explore
+from growrl.surgery.analysis.state import autograd, borrowed, wrapping_of
+from growrl.surgery.operations.checked import UnsafeError, cut, extend
+from growrl.surgery.transaction.edits import Edit
+from growrl.surgery.transaction.freezer import is_frozen
 
 Layers = str | Iterable[str] | None
 OPERATIONS = ("dendrites", "widen", "prune", "sparsify", "recycle")
@@ -27,7 +39,7 @@ class LeftAloneWarning(UserWarning):
     """Some layers cannot be changed safely, so operations skip them."""
 
 
-class Survey:
+class NetworkAnalysis:
     """Looks at a wrapped network once. The costlier questions are answered on first use."""
 
     def __init__(self, net: nn.Module) -> None:
@@ -189,4 +201,4 @@ class Survey:
 def check_layers(net: nn.Module, operation: str, layers: Layers) -> None:
     """Raise the error that the plan step `operation` would raise for these layer names."""
     if layers is not None:
-        Survey(net).select("sparsify" if operation == "rewire" else operation, layers)
+        NetworkAnalysis(net).select("sparsify" if operation == "rewire" else operation, layers)

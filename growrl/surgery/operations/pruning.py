@@ -8,25 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.errors import GrowrlError
-from growrl.surgery import importance
-from growrl.surgery.arguments import check_choice, check_count, check_loss, check_number
-from growrl.surgery.calling import Batches, Loss, draw
-from growrl.surgery.checked import UnsafeError, cut
-from growrl.surgery.dendrite_pruning import rank_dendrites, remove_dendrite
-from growrl.surgery.edits import Change, Edit
-from growrl.surgery.groups import Group
-from growrl.surgery.layers import dendrites_of
-from growrl.surgery.measuring import count_parameters
-from growrl.surgery.resizing import remove_units
-from growrl.surgery.rig import operate
-from growrl.surgery.state import (
-    NothingToDoError,
+from growrl.errors import GrowrlError, NothingToDoError
+from growrl.surgery.analysis.calling import Batches, Loss, draw
+from growrl.surgery.analysis.groups import Group
+from growrl.surgery.analysis.layers import dendrites_of
+from growrl.surgery.analysis.sizes import count_parameters
+from growrl.surgery.analysis.state import (
     Seed,
     autograd,
     borrowed,
 )
-from growrl.surgery.survey import Layers, Survey
+from growrl.surgery.operations import importance
+from growrl.surgery.operations.arguments import check_choice, check_count, check_loss, check_number
+from growrl.surgery.operations.checked import UnsafeError, cut
+from growrl.surgery.operations.dendrite_pruning import rank_dendrites, remove_dendrite
+from growrl.surgery.operations.resizing import remove_units
+from growrl.surgery.operations.selection import Layers, NetworkAnalysis
+from growrl.surgery.transaction.edits import Change, Edit
+from growrl.surgery.transaction.train_state import operate
 
 Counts = Mapping[Group, int]
 """How many units go from each block of each group."""
@@ -78,23 +77,26 @@ def prune(
             raise NothingToDoError(
                 f"The network is within {target_parameters:,} parameters already."
             )
-        survey, data = Survey(net), [] if batches is None else draw(net, batches, calls=4)
+        analysis, data = (
+            NetworkAnalysis(net),
+            [] if batches is None else draw(net, batches, calls=4),
+        )
         edit.details = {"criterion": criterion}
         if what == "dendrites":
-            hosts = survey.select("dendrites", layers)
-            _prune_dendrites(edit, survey, hosts, ratio, target_parameters, criterion, data, loss)
+            hosts = analysis.select("dendrites", layers)
+            _prune_dendrites(edit, analysis, hosts, ratio, target_parameters, criterion, data, loss)
         elif ratio is None:
             assert target_parameters is not None
-            _prune_to_target(edit, survey, layers, target_parameters, criterion, data, loss)
+            _prune_to_target(edit, analysis, layers, target_parameters, criterion, data, loss)
         else:
-            groups = survey.select_groups("prune", layers)
+            groups = analysis.select_groups("prune", layers)
             cuts = _Cuts(net, groups, criterion, data, loss)
             counts: Counts = {g: min(int(ratio * _block(g) + 0.5), _block(g) - 1) for g in groups}
             if target_parameters is not None and cuts.size_after(counts) <= target_parameters:
                 counts = cuts.fewest_for(target_parameters, counts)
             if not any(counts.values()):
                 raise NothingToDoError(f"No layer is wide enough to lose a unit at ratio {ratio}.")
-            _cut(edit, survey, cuts.units(counts))
+            _cut(edit, analysis, cuts.units(counts))
         if ratio is None and count_parameters(net) > (target_parameters or 0):
             raise GrowrlError(
                 f"target_parameters is {target_parameters:,}, but pruning these layers cannot go "
@@ -106,10 +108,10 @@ def prune(
 
 def smallest_size(net: nn.Module, layers: Layers = None) -> int:
     """The fewest parameters that `prune` can leave: one unit a layer, and no dendrites."""
-    survey = Survey(net)
-    groups = _groups_if_any(survey, layers)
+    analysis = NetworkAnalysis(net)
+    groups = _groups_if_any(analysis, layers)
     with autograd(False), borrowed(net):
-        for host in _hosts(survey, layers):
+        for host in _hosts(analysis, layers):
             while dendrites_of(host):
                 remove_dendrite(Edit(net), host, dendrites_of(host)[-1])
         return _Cuts(net, groups, "magnitude", [], None).floor()
@@ -180,10 +182,10 @@ class _Cuts:
         return self.size_after(counts) <= target
 
 
-def _cut(edit: Edit, survey: Survey, removed: Mapping[Group, Tensor]) -> None:
-    names = survey.names_of(removed)
+def _cut(edit: Edit, analysis: NetworkAnalysis, removed: Mapping[Group, Tensor]) -> None:
+    names = analysis.names_of(removed)
     try:
-        cut(edit, survey.names, survey.paths, removed)
+        cut(edit, analysis.names, analysis.paths, removed)
     except UnsafeError as error:
         raise GrowrlError(
             f"Cannot prune {', '.join(names)} like this: {error}. Name fewer layers."
@@ -192,25 +194,25 @@ def _cut(edit: Edit, survey: Survey, removed: Mapping[Group, Tensor]) -> None:
     edit.details["removed"] = {
         name: sorted(units.tolist())
         for group, units in removed.items()
-        for name in survey.names_of([group])
+        for name in analysis.names_of([group])
     }
 
 
-def _groups_if_any(survey: Survey, layers: Layers) -> list[Group]:
+def _groups_if_any(analysis: NetworkAnalysis, layers: Layers) -> list[Group]:
     try:
-        return survey.select_groups("prune", layers)
+        return analysis.select_groups("prune", layers)
     except NothingToDoError:
         return []
 
 
-def _hosts(survey: Survey, layers: Layers) -> list[nn.Module]:
-    chosen = survey.names if layers is None else survey.select("prune", layers)
-    return [layer for layer in chosen if not survey.reason("dendrites", layer)]
+def _hosts(analysis: NetworkAnalysis, layers: Layers) -> list[nn.Module]:
+    chosen = analysis.names if layers is None else analysis.select("prune", layers)
+    return [layer for layer in chosen if not analysis.reason("dendrites", layer)]
 
 
 def _prune_to_target(
     edit: Edit,
-    survey: Survey,
+    analysis: NetworkAnalysis,
     layers: Layers,
     target: int,
     criterion: str,
@@ -218,19 +220,19 @@ def _prune_to_target(
     loss: Any,
 ) -> None:
     """Units go first. Dendrites go only as long as the target is out of reach with them."""
-    net, groups = edit.net, _groups_if_any(survey, layers)
+    net, groups = edit.net, _groups_if_any(analysis, layers)
     cuts = _Cuts(net, groups, criterion, data, loss)
     if cuts.floor() > target:
-        for host, dendrite in rank_dendrites(net, _hosts(survey, layers), criterion, data, loss):
+        for host, dendrite in rank_dendrites(net, _hosts(analysis, layers), criterion, data, loss):
             if cuts.floor() > target:
-                _drop(edit, survey, host, dendrite)
+                _drop(edit, analysis, host, dendrite)
     if removed := cuts.units(cuts.fewest_for(target, cuts.deepest)):
-        _cut(edit, survey, removed)
+        _cut(edit, analysis, removed)
 
 
 def _prune_dendrites(
     edit: Edit,
-    survey: Survey,
+    analysis: NetworkAnalysis,
     hosts: Sequence[nn.Module],
     ratio: float | None,
     target: int | None,
@@ -244,11 +246,11 @@ def _prune_dendrites(
     count = len(ranked) if ratio is None else max(int(ratio * len(ranked) + 0.5), 1)
     for host, dendrite in ranked[:count]:
         if target is None or count_parameters(edit.net) > target:
-            _drop(edit, survey, host, dendrite)
+            _drop(edit, analysis, host, dendrite)
 
 
-def _drop(edit: Edit, survey: Survey, host: nn.Module, dendrite: Any) -> None:
-    name = survey.names[host]
+def _drop(edit: Edit, analysis: NetworkAnalysis, host: nn.Module, dendrite: Any) -> None:
+    name = analysis.names[host]
     remove_dendrite(edit, host, dendrite)
     dropped = edit.details.setdefault("dendrites", {})
     dropped[name] = dropped.get(name, 0) + 1

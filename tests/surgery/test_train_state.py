@@ -66,7 +66,7 @@ def test_survivors_keep_their_moments_and_followers_their_own_values():
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_held_means_bit_for_bit(kind):
     net = wrapped("functional")
-    rig, batch = surgery.Rig(net, OPTIMIZERS[kind]), torch.randn(8, 2, 6, 6)
+    rig, batch = surgery.TrainState(net, OPTIMIZERS[kind]), torch.randn(8, 2, 6, 6)
 
     def closure():
         rig.optimizer.zero_grad(set_to_none=False)
@@ -218,7 +218,7 @@ def test_bad_followers_and_optimizers_are_refused():
         ({"optimizer": lambda _: optim.SGD(copy.deepcopy(net).parameters())}, "trains no"),
     ]:
         with pytest.raises(GrowrlError, match=message):
-            surgery.Rig(net, **options)
+            surgery.TrainState(net, **options)
 
 
 def test_a_seed_decides_everything_and_the_global_generator_stays():
@@ -288,7 +288,7 @@ def test_an_optimizer_function_that_does_not_follow_the_change_is_refused(
 ):
     net = Net()
     batch, first = inputs(0), list(net.parameters())
-    rig = surgery.Rig(surgery.wrap(net, batch), lambda _: optim.Adam(choose(net, first)))
+    rig = surgery.TrainState(surgery.wrap(net, batch), lambda _: optim.Adam(choose(net, first)))
     before = rig.snapshot()
     with pytest.raises(GrowrlError, match=message):
         operations(batch)[operation](net)
@@ -297,8 +297,8 @@ def test_an_optimizer_function_that_does_not_follow_the_change_is_refused(
 
 def test_an_optimizer_may_train_only_a_part():
     net = surgery.wrap(Net(), inputs(0))
-    rig = surgery.Rig(net, lambda _: optim.Adam(net.head.parameters()))
+    rig = surgery.TrainState(net, lambda _: optim.Adam(net.head.parameters()))
     surgery.add_dendrites(net)
     assert set(rig.optimizer.param_groups[0]["params"]) == set(net.head.parameters())
     with pytest.raises(GrowrlError, match="followers must be a list"):
-        surgery.Rig(net, followers=None)
+        surgery.TrainState(net, followers=None)

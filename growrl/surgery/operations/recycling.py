@@ -6,33 +6,33 @@ from typing import Any
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery.arguments import check_number
-from growrl.surgery.calling import draw
-from growrl.surgery.edits import Change, Edit
-from growrl.surgery.groups import Group, known_layout
-from growrl.surgery.importance import Scores, activation
-from growrl.surgery.layers import MASK
-from growrl.surgery.resizing import (
+from growrl.surgery.analysis.calling import draw
+from growrl.surgery.analysis.groups import Group, known_layout
+from growrl.surgery.analysis.layers import MASK
+from growrl.surgery.analysis.state import Seed
+from growrl.surgery.operations.arguments import check_number
+from growrl.surgery.operations.importance import Scores, activation
+from growrl.surgery.operations.resizing import (
     at_inputs,
     dropped_positions,
     input_slots,
     output_slots,
     start_units,
 )
-from growrl.surgery.rig import operate
-from growrl.surgery.state import Seed
-from growrl.surgery.survey import Layers, Survey
+from growrl.surgery.operations.selection import Layers, NetworkAnalysis
+from growrl.surgery.transaction.edits import Change, Edit
+from growrl.surgery.transaction.train_state import operate
 
 
 def dormant_share(net: nn.Module, batch: Any, *, threshold: float = 0.0) -> dict[str, float]:
     """For each hidden layer, the share of its units that `recycle` would call dormant."""
     check_number("threshold", threshold, zero=True, below=1)
-    survey = Survey(net)
-    groups = list(dict.fromkeys(group for group in survey.groups.values() if not group.locked))
+    analysis = NetworkAnalysis(net)
+    groups = list(dict.fromkeys(group for group in analysis.groups.values() if not group.locked))
     return {
         name: int(dormant.sum()) / group.width
         for group, dormant in _dormant(_activity(net, groups, batch), threshold).items()
-        for name in survey.names_of([group])
+        for name in analysis.names_of([group])
     }
 
 
@@ -60,8 +60,8 @@ def recycle(
     check_number("threshold", threshold, zero=True, below=1)
 
     def work(edit: Edit) -> None:
-        survey = Survey(net)
-        scores = _activity(net, survey.select_groups("recycle", layers), batch)
+        analysis = NetworkAnalysis(net)
+        scores = _activity(net, analysis.select_groups("recycle", layers), batch)
         if not all(score.isfinite().all() for score in scores.values()):
             raise GrowrlError("Some activations are not finite. Check the batch and the weights.")
         found = _dormant(scores, threshold)
@@ -80,9 +80,9 @@ def recycle(
             for module, key, dim in input_slots(layer, layout) if layout.inputs else ():
                 if isinstance(tensor := getattr(module, key), nn.Parameter):
                     edit.overwrite(tensor, at_inputs(layer, positions, dim, tensor), 0.0)
-        edit.layers = survey.names_of(units)
+        edit.layers = analysis.names_of(units)
         edit.details = {
-            "recycled": {name: len(units[g]) for g in units for name in survey.names_of([g])}
+            "recycled": {name: len(units[g]) for g in units for name in analysis.names_of([g])}
         }
 
     return operate(net, "recycle", work, seed)

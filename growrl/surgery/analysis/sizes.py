@@ -7,10 +7,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from growrl.surgery.calling import call, example_input, intercept, tensors_in
-from growrl.surgery.layers import KINDS, dendrites_of, kind_of, mask_of, stages_of, weight_of
-from growrl.surgery.layouts import layout_of, named_layers
-from growrl.surgery.state import observing
+from growrl.surgery.analysis.calling import call, example_input, intercept, tensors_in
+from growrl.surgery.analysis.layers import (
+    KINDS,
+    dendrites_of,
+    kind_of,
+    mask_of,
+    stages_of,
+    weight_of,
+)
+from growrl.surgery.analysis.layouts import layout_of, named_layers
+from growrl.surgery.analysis.state import observing
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Reading a network without changing it: its layers, couplings, sizes and activations."""

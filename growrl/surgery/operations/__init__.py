@@ -1,0 +1,1 @@
+"""The ways to grow and cut a network, and the criteria by which pruning ranks units."""

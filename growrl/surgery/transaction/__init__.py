@@ -1,0 +1,1 @@
+"""Changing a network, its followers and its optimizer together, or not at all."""
