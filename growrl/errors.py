@@ -1,11 +1,33 @@
 """The errors that users see as one line, and the wording that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class GrowrlError(ValueError):
     """Something that the caller can fix. The message names the cause and the fix."""
+
+    places: tuple[str, ...] = ()
+    """The file and the tables in which the mistake lies, outermost first. `within` adds one."""
+
+    def describe(self) -> str:
+        """The message without its places."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return ": ".join([*self.places, self.describe()])
+
+
+class SettingError(GrowrlError):
+    """A mistake in one `setting`. A caller that knows a better fix can raise it with that."""
+
+    def __init__(self, setting: str, cause: str, fix: str = "") -> None:
+        super().__init__(setting, cause, fix)
+        self.setting, self.cause, self.fix = setting, cause, fix
+
+    def describe(self) -> str:
+        return f"{self.setting}: {self.cause} {self.fix}".rstrip()
 
 
 class NothingToDoError(GrowrlError):
@@ -15,12 +37,12 @@ class NothingToDoError(GrowrlError):
 class PluginError(GrowrlError):
     """A user's own step, criterion, trigger or dendrite failed. `__cause__` has its traceback."""
 
-    def __init__(self, plugin: str, fault: str) -> None:
-        super().__init__(plugin, fault)
-        self.plugin, self.fault = plugin, fault
+    def __init__(self, plugin: str, fault: str, outcome: str = "The call has changed nothing."):
+        super().__init__(plugin, fault, outcome)
+        self.plugin, self.fault, self.outcome = plugin, fault, outcome
 
-    def __str__(self) -> str:
-        return f"The {self.plugin} {self.fault}. The call has changed nothing."
+    def describe(self) -> str:
+        return f"The {self.plugin} {self.fault}. {self.outcome}"
 
 
 class UnusedSettingWarning(UserWarning):
@@ -33,6 +55,20 @@ class StoppedError(RuntimeError):
 
 class InterruptedWorkError(StoppedError):
     """Work was asked to stop, and saved its state first."""
+
+
+class StoppedByPluginError(PluginError, StoppedError):
+    """A plug-in failed in a run that had already written files."""
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Lay any `GrowrlError` in the block at `place`: a file, or a table in one."""
+    try:
+        yield
+    except GrowrlError as error:
+        error.places = (str(place), *error.places)
+        raise
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

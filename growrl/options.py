@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from growrl.errors import GrowrlError, suggest
+from growrl.errors import GrowrlError, PluginError, SettingError, suggest
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) ?([km]?)")
 _SCALE = {"": 1, "k": 1_000, "m": 1_000_000}
@@ -75,7 +75,8 @@ class Options(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise explain(error) from None
+            explained = explain(error)
+            raise explained from explained.__cause__
 
     # Without this mark pydantic calls `__init__` for nested tables too, and loses their location.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
@@ -92,21 +93,15 @@ class Options(BaseModel):
         cleaned = clean_keys(values)
         for key, value in cleaned.items():
             if key not in cls.model_fields:
-                raise _NamedError(key, f"no such setting. {_nearest_setting(key, cls)}")
+                raise SettingError(key, f"no such setting. {_nearest_setting(key, cls)}")
             if isinstance(value, bool) and cls.model_fields[key].annotation in (
                 float,
                 float | None,
             ):
-                raise _NamedError(key, f"{str(value).lower()} is not allowed. It must be a number")
+                raise SettingError(key, f"{str(value).lower()} is not allowed. It must be a number")
             if isinstance(value, str):
                 cleaned[key] = _read_word(key, value, cls.model_fields[key].annotation)
         return cleaned
-
-
-class _NamedError(ValueError):
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
 
 
 def _nearest_setting(key: str, options: type[Options]) -> str:
@@ -126,7 +121,7 @@ def _read_word(key: str, word: str, annotation: Any) -> str | None:
     if type(None) in members and clean_key(word) == "none":
         return None
     if choices:
-        raise _NamedError(key, f"{word!r} is not a choice. {suggest(word, choices.values())}")
+        raise SettingError(key, f"{word!r} is not a choice. {suggest(word, choices.values())}")
     return word
 
 
@@ -136,11 +131,16 @@ def explain(error: ValidationError) -> GrowrlError:
     # Pydantic also puts the names of union members and validators in a location.
     path = [str(part) for part in first["loc"] if re.fullmatch(r"[a-z_0-9]+", str(part))]
     cause = first.get("ctx", {}).get("error")
-    if isinstance(cause, _NamedError):
-        path.append(cause.key)
-    message = str(cause) if cause else _describe(first)
-    message += "" if message.endswith((".", "?")) else "."
-    return GrowrlError(f"{'.'.join(path)}: {message}" if path else message)
+    if isinstance(cause, PluginError):
+        return cause
+    if isinstance(cause, SettingError):
+        return SettingError(".".join([*path, cause.setting]), _sentence(cause.cause), cause.fix)
+    message = _sentence(str(cause) if cause else _describe(first))
+    return SettingError(".".join(path), message) if path else GrowrlError(message)
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
 
 
 def _describe(error: ErrorDetails) -> str:

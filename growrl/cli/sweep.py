@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from growrl.cli.parsing import Parser
 from growrl.cli.study import add_study_flags, conclude, prepare, running
 from growrl.cli.tables import print_table
-from growrl.runs.toml_files import blame
+from growrl.errors import within
 from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
 from growrl.studies.report.wording import counted
@@ -23,7 +23,7 @@ def configure(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder, spec = prepare(arguments), read_sweep(arguments.study)
-    with blame(arguments.study):
+    with within(arguments.study):
         sweep = Sweep(spec, local=arguments.cluster is None)
     folder.require_kind(tuning=False)
     if arguments.dry_run:

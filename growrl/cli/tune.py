@@ -9,7 +9,7 @@ import argparse
 from growrl.cli.parsing import Parser
 from growrl.cli.study import add_study_flags, conclude, prepare, running
 from growrl.cli.tables import print_table
-from growrl.runs.toml_files import blame
+from growrl.errors import within
 from growrl.studies.report.wording import counted
 
 
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     folder, spec = prepare(arguments), read_tuning(arguments.study)
     options = spec.tune.model_copy(update={"storage": arguments.storage or spec.tune.storage})
-    with blame(arguments.study):
+    with within(arguments.study):
         search = Search(spec, local=arguments.cluster is None)
     if arguments.dry_run:
         rows = [[name, str(dimension)] for name, dimension in search.space.dimensions.items()]

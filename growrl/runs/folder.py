@@ -9,10 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, within
 from growrl.files import write_atomically
 from growrl.runs.settings import Settings
-from growrl.runs.toml_files import blame, dump_settings, read_settings
+from growrl.runs.toml_files import dump_settings, read_settings
 
 
 class RunFolder:
@@ -99,7 +99,7 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         values = read_settings(self.config)
-        with blame(self.config):
+        with within(self.config):
             return Settings(**values)
 
     def write_settings(self, settings: Settings, branched_at: int | None) -> None:

@@ -13,9 +13,8 @@ from growrl.agents.environments import Environment, dimensions, make_environment
 from growrl.agents.evaluation import Act, Evaluation, evaluate, exploring
 from growrl.agents.names import environment_id, short_name
 from growrl.agents.seeds import EpisodeSeeds, part_seed
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, within
 from growrl.options import Count, Options
-from growrl.runs.toml_files import blame
 from growrl.runtime import Policy, load_policy
 
 _CONDITIONS = ("episode_limit", "frame_skip")
@@ -63,7 +62,7 @@ def protocol_for(policy: Policy, path: Path, given: Mapping[str, Any]) -> Protoc
     stored |= {key: test[key] for key in ("seed", "episodes") if key in test}
     if "env" not in stored | dict(given):
         raise GrowrlError(f"{path} names no environment. Give one, as in --env breakout.")
-    with blame(path):
+    with within(path):
         own = Protocol(**{"env": given.get("env"), **stored})
     # Gymnasium imports the module in an id such as "module:Name-v0", and a file may not ask that.
     if ":" in own.env and "env" not in given:

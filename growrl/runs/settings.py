@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from growrl.agents.names import environment_id, parse_network, short_name
 from growrl.options import Count, Options
+from growrl.plugins import plugin_setting
 from growrl.tracking.schedule import Schedule
 
 Recipe = Literal["fast", "reference", "mlp", "atari", "ppo"]
@@ -35,6 +36,8 @@ class Settings(Options):
     """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
     network: Annotated[str, AfterValidator(lambda name: str(parse_network(name)))] = "conv:16x128"
     """The start: conv:16x128, conv:10-2x16, mlp:100, atari:32-64-64x384, module:factory."""
+    action_values: Annotated[Any, *plugin_setting("function")] | None = None
+    """A function from your network's outputs to action values, as module:name (C51, quantiles)."""
     strategy: Strategy = "static"
     """How the network is restructured."""
     frames: Count = Field(default=5_000_000, ge=1)

@@ -3,14 +3,13 @@
 import codecs
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, within
 from growrl.options import TypedFloat, clean_keys
 
 FORMAT = 1  # of run folders, and so of the config.toml in them
@@ -34,7 +33,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     text = re.sub(r"\r\n?", "\n", _decode(data))
     if len(data) > _LARGEST_FILE or "\0" in text:
         raise GrowrlError(f"{path} is not a TOML text file of under 10 MB. Check the path.")
-    with blame(path):
+    with within(path):
         try:
             return clean_keys(tomllib.loads(text, parse_float=TypedFloat))
         except tomllib.TOMLDecodeError as error:
@@ -56,15 +55,6 @@ def dump_settings(values: Mapping[str, Any], comment: str) -> str:
     """TOML that `read_settings` reads back as `values`, headed by `comment`."""
     head = "".join(f"# {line}\n" for line in comment.splitlines())
     return head + tomli_w.dumps(_without_null({"format": FORMAT, **values}))
-
-
-@contextmanager
-def blame(path: Path) -> Iterator[None]:
-    """Put the file's name before the message of any `GrowrlError` in the block."""
-    try:
-        yield
-    except GrowrlError as error:
-        raise GrowrlError(f"{path}: {error}") from None
 
 
 def _decode(data: bytes) -> str:

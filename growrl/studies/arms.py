@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from growrl.errors import GrowrlError, suggest
+from growrl.errors import GrowrlError, suggest, within
 from growrl.options import parse_count
 from growrl.studies import controls
 from growrl.studies.design import Design, Treatment, dense_treatment
 from growrl.studies.jobs import digest
 from growrl.studies.records import ArmRecord
-from growrl.studies.spec import Control, SweepSpec, read_seeds, within
+from growrl.studies.spec import Control, SweepSpec, read_seeds
 
 
 @dataclass

@@ -6,13 +6,13 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, within
 from growrl.runs.continuation import branched_settings
 from growrl.runs.recipes import merge, resolve
 from growrl.runs.settings import Settings
 from growrl.studies.jobs import Job
 from growrl.studies.shapes import Sizer
-from growrl.studies.spec import StudySpec, within
+from growrl.studies.spec import StudySpec
 
 _STATIC = {"strategy": "static", "schedule": {"plan": [], "target_parameters": None}}
 _STRIDE = 100  # a run can pause at each multiple of this, if no rollout is under way

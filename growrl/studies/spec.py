@@ -1,19 +1,18 @@
 """What a study file may say. Settings stay as typed here; `design` resolves and checks them."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from growrl.agents.names import environment_id, parse_network, short_name
-from growrl.errors import GrowrlError, suggest, unknown
+from growrl.errors import GrowrlError, suggest, unknown, within
 from growrl.options import Count, Options, clean_key, clean_keys, parse_count
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
-from growrl.runs.toml_files import blame, read_settings
+from growrl.runs.toml_files import read_settings
 
 Control = Literal["dense", "no-dendrites", "scratch"]
 Spec = TypeVar("Spec", bound="StudySpec")
@@ -21,15 +20,6 @@ Spec = TypeVar("Spec", bound="StudySpec")
 _MOST_SEEDS = 10_000
 _FIRST_GRID_SEED = 1_000_000
 _LISTED_ABOVE = {"env": "games", "seed": "seeds"}
-
-
-@contextmanager
-def within(place: str) -> Iterator[None]:
-    """Put `place`, a table of the study file, before the message of any `GrowrlError`."""
-    try:
-        yield
-    except GrowrlError as error:
-        raise GrowrlError(f"{place}: {error}") from None
 
 
 def read_seeds(value: Any, first: int = 0) -> tuple[int, ...]:
@@ -206,7 +196,7 @@ class SweepSpec(StudySpec):
 
 def read_sweep(path: Path) -> SweepSpec:
     values = read_settings(path)
-    with blame(path):
+    with within(path):
         if "arms" not in values and {"tune", "space"} & set(values):
             raise GrowrlError("this file describes tuning. Run it with `growrl tune`.")
         arms = values.get("arms")

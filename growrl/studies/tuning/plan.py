@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, within
 from growrl.options import Count, Options
-from growrl.runs.toml_files import blame, read_settings
+from growrl.runs.toml_files import read_settings
 from growrl.studies.spec import Share, StudySpec, build, read_seeds, seeds_from
 
 # Apart from a sweep's seeds, so that a later sweep is a fair test of what is found.
@@ -64,7 +64,7 @@ class TuneSpec(StudySpec):
 
 def read_tuning(path: Path) -> TuneSpec:
     values = read_settings(path)
-    with blame(path):
+    with within(path):
         if isinstance(values.get("arms"), Mapping):
             raise GrowrlError("this file has arms. Run it with `growrl sweep`.")
         return build(TuneSpec, values, path)
