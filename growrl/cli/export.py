@@ -4,21 +4,13 @@ Both files play the same test episodes. The new file records its own return.
 """
 
 import argparse
-from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from growrl.cli.display import format_return
 from growrl.cli.output import add_output, check_output
 from growrl.cli.parsing import Parser, user_path
 from growrl.cli.tables import print_table
-from growrl.files import write_atomically
-from growrl.format.encoding import read_precision
-from growrl.format.policy import PolicyFile, policy_bytes, read_policy
 from growrl.runs.folder import policy_path
-from growrl.runs.scoring import Score, open_environment, score_actions, score_policy
-from growrl.runtime import load_policy
+from growrl.runs.scoring import Score
 
 _TEST_FLAGS = {
     "env": "a MinAtar game or a Gymnasium id (default: the one that the policy names)",
@@ -41,74 +33,31 @@ def configure(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    dtype, out = read_precision(arguments.dtype), arguments.out
-    is_onnx = check_output(arguments, (".safetensors", ".onnx")) == ".onnx"
-    source = policy_path(arguments.policy)
-    original, source_bytes = read_policy(source), source.stat().st_size
+    from growrl.runs.conversion import convert  # imports torch, which --help does without
+
+    kind = "ONNX " if check_output(arguments, (".safetensors", ".onnx")) == ".onnx" else ""
     given = {name: getattr(arguments, name) for name in _TEST_FLAGS if name in arguments}
-    new = replace(original, dtype=dtype, info=_without_return(original.info))
-    data = _encode(new, is_onnx)
-
-    obstacle = _obstacle(original, given)
-    # The original is scored first, so that a mistake in the test shows before anything is written.
-    before = None if obstacle else score_policy(source, **given)
-    write_atomically(out, data)
-    after = None
-    if before is not None:
-        after = _score_onnx(out, source, before) if is_onnx else score_policy(out, **given)
-        write_atomically(out, _encode(replace(new, info=new.info | after.as_info()), is_onnx))
-
-    print(f"Wrote {out}")
+    result = convert(policy_path(arguments.policy), arguments.out, arguments.dtype, **given)
+    original, new = versions = result.original, result.new
+    print(f"Wrote {arguments.out}")
     print_table(
         ["", "original", "new"],
         [
-            ["dtype", original.dtype, f"ONNX {dtype}" if is_onnx else dtype],
-            ["parameters", f"{original.parameters:,}", f"{new.parameters:,}"],
-            ["multiply-adds", f"{original.macs:,}", f"{new.macs:,}"],
-            ["bytes", f"{source_bytes:,}", f"{out.stat().st_size:,}"],
-            ["test return", _format_score(before), _format_score(after)],
+            ["dtype", original.policy.dtype, kind + new.policy.dtype],
+            ["parameters", *(f"{version.policy.parameters:,}" for version in versions)],
+            ["multiply-adds", *(f"{version.policy.macs:,}" for version in versions)],
+            ["bytes", *(f"{version.size:,}" for version in versions)],
+            ["test return", *(_format_score(version.score) for version in versions)],
         ],
     )
-    if before is None:
-        print(f"Not scored: {obstacle}.")
+    if new.score is None:
+        print(f"Not scored: {result.skip_reason}.")
     else:
-        protocol = before.protocol
+        protocol = new.score.protocol
         print(
             f"Returns are the mean and standard error over {protocol.episodes} episodes of "
             f"{protocol.env}, test seed {protocol.seed}."
         )
-
-
-def _encode(policy: PolicyFile, is_onnx: bool) -> bytes:
-    if not is_onnx:
-        return policy_bytes(policy)
-    from growrl.policies.onnx_file import onnx_bytes
-
-    return onnx_bytes(policy)
-
-
-def _without_return(info: dict[str, Any]) -> dict[str, Any]:
-    """The same test, without the result that other weights got in it."""
-    if not isinstance(info.get("test"), dict):
-        return info
-    test = {key: value for key, value in info["test"].items() if not key.startswith("return")}
-    return info | {"test": test}
-
-
-def _obstacle(policy: PolicyFile, given: dict[str, Any]) -> str | None:
-    if policy.graph is None:
-        return f"the policy runs only with its network's class, because {policy.no_graph}"
-    if "env" not in policy.info | given:
-        return "the policy names no environment. Give one, as in --env breakout"
-    return None
-
-
-def _score_onnx(path: Path, source: Path, original: Score) -> Score:
-    from growrl.policies.onnx_file import open_session
-
-    session = open_session(path.read_bytes())
-    with closing(open_environment(load_policy(source), source, original.protocol)) as env:
-        return score_actions(lambda x: int(session([x[None]])[0].argmax()), env, original.protocol)
 
 
 def _format_score(score: Score | None) -> str:

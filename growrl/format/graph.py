@@ -4,7 +4,7 @@ Values are numbered: the inputs first, then the result of each node. A node that
 reads that layer's tensors (`<layer>.weight` and so on).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -23,15 +23,7 @@ REDUCTIONS = ("mean", "sum", "max")
 PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 """Torch's name for each way to pad other than with zeros, and numpy's and ONNX's name for it."""
 
-Check = Callable[[object, str], object]
-
-
-def _text(value: object, what: str) -> str:
-    return checks.typed(value, str, what)
-
-
-def _flag(value: object, what: str) -> bool:
-    return checks.typed(value, bool, what)
+Check = Callable[..., object]
 
 
 def _activations(value: object, what: str) -> None:
@@ -39,7 +31,7 @@ def _activations(value: object, what: str) -> None:
 
 
 def _padding_mode(value: object, what: str) -> None:
-    require(_text(value, what) in PADDING_MODES, f"{what} is unknown")
+    require(checks.typed(value, str, what) in PADDING_MODES, f"{what} is unknown")
 
 
 def _positive(value: object, what: str) -> None:
@@ -58,6 +50,7 @@ def _takes(inputs: int | range, optional: dict[str, Check] | None = None, **rest
 
 
 _index, _count = checks.integer, partial(checks.integer, least=1)
+_text, _flag = partial(checks.typed, kind=str), partial(checks.typed, kind=bool)
 _indices, _counts = checks.integers, partial(checks.integers, least=1)
 _sizes = partial(checks.integers, least=-1)
 _LAYER: dict[str, Check] = {"layer": _text}
@@ -106,6 +99,11 @@ class Node(NamedTuple):
     op: str
     inputs: tuple[int, ...]
     attributes: dict[str, Any]
+
+    def tensor(self, tensors: Mapping[str, Any], key: str) -> Any:
+        """The entry for this tensor of the node's layer, or None if there is none."""
+        layer = self.attributes.get("layer")
+        return None if layer is None else tensors.get(member(layer, key))
 
 
 class Geometry(NamedTuple):
@@ -176,5 +174,5 @@ def _node(data: object, values: int) -> Node:
     given = item[2] if len(item) == 3 else {}
     attributes = checks.fields(given, op, set(schema.required), set(schema.optional))
     for name, value in attributes.items():
-        (schema.required | schema.optional)[name](value, f"the {name} of {op}")
+        (schema.required | schema.optional)[name](value, what=f"the {name} of {op}")
     return Node(op, inputs, attributes)

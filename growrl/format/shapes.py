@@ -10,7 +10,11 @@ from growrl.format.signature import Signature
 
 
 def infer_shapes(
-    graph: Graph, signature: Signature, tensors: Mapping[str, Shape], batch: int
+    graph: Graph,
+    signature: Signature,
+    tensors: Mapping[str, Shape],
+    batch: int,
+    limit: float = checks.MAX_ACTIVATIONS,
 ) -> list[Shape]:
     """The shape of each value for a batch of this size. Raises `FormatError` on a mismatch."""
     shapes = [part.batched(batch) for part in signature.inputs]
@@ -21,18 +25,10 @@ def infer_shapes(
         require(len(shape) <= checks.MAX_RANK and all(n > 0 for n in shape), _misfit(node))
         activations += _workspace(node, inputs, shape, tensors)
         require(
-            activations <= checks.MAX_ACTIVATIONS * batch,
-            f"its graph is over the limit of {checks.MAX_ACTIVATIONS:,} activations",
+            activations <= limit * batch, f"its graph is over the limit of {limit:,} activations"
         )
         shapes.append(shape)
     return shapes
-
-
-def window(node: Node, inputs: list[Shape], tensors: Mapping[str, Shape]) -> Geometry:
-    """The geometry of a convolution or a pooling."""
-    if node.op != "conv":
-        return Geometry.of(node)
-    return Geometry.of(node, _conv_weight(node, inputs, tensors)[2:])
 
 
 def _misfit(node: Node) -> str:
@@ -46,7 +42,8 @@ def _workspace(node: Node, inputs: list[Shape], shape: Shape, tensors: Mapping[s
         return 0
     size = math.prod(shape) * (1 + len(node.attributes.get("dendrites", ())))
     if node.op in ("conv", "max_pool", "avg_pool"):
-        geometry = window(node, inputs, tensors)
+        kernel = _conv_weight(node, inputs, tensors)[2:] if node.op == "conv" else ()
+        geometry = Geometry.of(node, kernel)
         padded = (n + 2 * pad for n, pad in zip(inputs[0][2:], geometry.padding, strict=True))
         patches = math.prod(geometry.kernel) * math.prod(shape[2:])
         size += math.prod(inputs[0][:2]) * (patches + math.prod(padded))
@@ -98,12 +95,13 @@ def _result(node: Node, inputs: list[Shape], tensors: Mapping[str, Shape]) -> Sh
             return (*x, weight[1])
         case "batch_norm" | "group_norm":
             fits(len(x) >= 2 and x[1] % given.get("groups", 1) == 0)
-            _check_affine(node, tensors, x[1:2])
+            fits(all(node.tensor(tensors, key) in (None, x[1:2]) for key in ("weight", "bias")))
             for name in ("running_mean", "running_var") if op == "batch_norm" else ():
                 fits(len(x) <= 5 and _tensor(tensors, member(given["layer"], name)) == x[1:2])
         case "layer_norm":
             fits(given["rank"] <= len(x))
-            _check_affine(node, tensors, x[-given["rank"] :])
+            per_unit = x[-given["rank"] :]
+            fits(all(node.tensor(tensors, key) in (None, per_unit) for key in ("weight", "bias")))
         case "matmul":
             y = inputs[1]
             fits(len(x) >= 2 and len(y) >= 2 and x[-1] == y[-2])
@@ -188,10 +186,3 @@ def layer_shapes(weight: Shape, bias: bool, dendrites: int) -> dict[str, Shape |
         "dendrites.gate": (dendrites * units,) if dendrites else None,
         "dendrites.links": (math.comb(dendrites, 2), units) if dendrites > 1 else None,
     }
-
-
-def _check_affine(node: Node, tensors: Mapping[str, Shape], shape: Shape) -> None:
-    if "layer" in node.attributes:
-        for name in ("weight", "bias"):
-            found = tensors.get(member(node.attributes["layer"], name), shape)
-            require(found == shape, _misfit(node))

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from growrl.errors import GrowrlError
 from growrl.format import checks
 from growrl.format.checks import Shape, require
@@ -89,6 +92,25 @@ class Signature:
 
         visit(self.structure, observation)
         return found
+
+    def check_batch(self, shapes: list[Shape]) -> None:
+        """Refuse parts of these shapes unless they are one batch of observations."""
+        size = next(iter(shapes[0][self.inputs[0].batch_axis :]), 0)
+        if shapes != [part.batched(size) for part in self.inputs]:
+            given = f"shape {put_together(self.structure, shapes)}"
+            if shapes == [part.shape for part in self.inputs]:
+                raise self.mismatch(given, "Add a batch axis, or call act(observation).")
+            raise self.mismatch(f"a batch of {given}")
+
+    def sample(self, size: int) -> list[NDArray[Any]]:
+        """The parts of a random batch that any policy with this signature can take."""
+        generator, parts = np.random.default_rng(0), []
+        for part in self.inputs:
+            # Sixteenths are exact in every floating type, and every embedding has the index zero.
+            levels = {"bool": 2, "uint8": 2}.get(part.dtype, 16 if "float" in part.dtype else 1)
+            values = generator.integers(levels, size=part.batched(size)).astype(np.float32)
+            parts.append(values / 16 if "float" in part.dtype else values)
+        return parts
 
     def mismatch(self, given: str, fix: str = "Check that it is for this game.") -> GrowrlError:
         return GrowrlError(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from growrl.format.checks import Shape
-from growrl.format.graph import Geometry, Graph, Node, member
+from growrl.format.graph import Geometry, Graph, Node
 from growrl.format.signature import Signature, put_together
 from growrl.surgery.analysis.calling import placement
 from growrl.surgery.analysis.layers import ACTIVATIONS
@@ -41,13 +41,7 @@ class PolicyNetwork(nn.Module):
         given = args[0] if len(args) == 1 and not spread else args or kwargs
         device, dtype = placement(self)
         values = [torch.as_tensor(leaf).to(dtype) for leaf in signature.leaves(given)]
-        for value, part in zip(values, signature.inputs, strict=True):
-            if value.ndim != len(part.shape) + 1 or value.shape != part.batched(
-                value.shape[part.batch_axis]
-            ):
-                raise signature.mismatch(
-                    f"a batch of shape {tuple(value.shape)}", "Check the batch axis and the game."
-                )
+        signature.check_batch([tuple(value.shape) for value in values])
         for node in graph.nodes:
             if node.op == "number":
                 values.append(torch.tensor(node.attributes["value"], dtype=dtype, device=device))
@@ -108,8 +102,7 @@ def _apply(node: Node, inputs: list[Tensor]) -> Any:
 def empty_layer(node: Node, x: Shape, tensors: dict[str, Shape]) -> nn.Module:
     """The module for a node that has a layer, on the meta device: no memory, no random numbers."""
     given = node.attributes
-    weight = tensors.get(member(given["layer"], "weight"), ())
-    bias = member(given["layer"], "bias") in tensors
+    weight, bias = node.tensor(tensors, "weight"), node.tensor(tensors, "bias") is not None
     layer: nn.Module
     with torch.device("meta"):
         match node.op:

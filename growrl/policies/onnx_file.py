@@ -8,10 +8,10 @@ import numpy as np
 
 from growrl.errors import GrowrlError, missing_extra
 from growrl.format.encoding import Array
-from growrl.format.graph import Graph
 from growrl.format.policy import KEY, PolicyFile
-from growrl.format.signature import Signature, Structure
+from growrl.format.signature import Structure
 from growrl.policies.capture import agrees
+from growrl.runtime.lowering import Lowered
 from growrl.runtime.program import Program
 
 _CHECKED_SIZES = (1, 3)
@@ -37,12 +37,20 @@ def onnx_bytes(policy: PolicyFile) -> bytes:
         raise missing_extra("Writing ONNX", "onnx") from None
     inputs = _names(signature.structure, "observation")
     outputs = _names(graph.structure, "q_values" if graph.structure == 0 else "output")
-    model = build_model(graph, signature, policy.weights.tensors, inputs, outputs)
+    model = build_model(Lowered(graph, signature, policy.weights.tensors), inputs, outputs)
     model.producer_name, model.producer_version = "growrl", policy.versions.get("growrl", "")
     description = {"info": policy.info, "parameters": policy.parameters, "macs": policy.macs}
     model.metadata_props.add(key=KEY, value=json.dumps(description, sort_keys=True))
     data: bytes = model.SerializeToString(deterministic=True)
-    _check(data, graph, signature, policy)
+    run, program = open_session(data), Program(graph, signature, policy.weights.tensors)
+    for batch in map(signature.sample, _CHECKED_SIZES):
+        with np.errstate(all="ignore"):
+            pairs = zip(run(batch), program(batch), strict=True)
+        if not all(agrees(theirs, ours, _TOLERANCE) for theirs, ours in pairs):
+            raise GrowrlError(
+                "onnxruntime does not reproduce this policy's outputs, so no file was written. "
+                "Write a .safetensors file instead."
+            )
     return data
 
 
@@ -78,22 +86,3 @@ def open_session(data: bytes) -> Callable[[Sequence[Array]], list[Array]]:
         return session.run(None, {name: array.astype(dtype) for (name, dtype), array in pairs})
 
     return run
-
-
-def _check(data: bytes, graph: Graph, signature: Signature, policy: PolicyFile) -> None:
-    run, program = open_session(data), Program(graph, signature, policy.weights.tensors)
-    generator = np.random.default_rng(0)
-    for size in _CHECKED_SIZES:
-        inputs = []
-        for part in signature.inputs:
-            # Sixteenths are exact in every floating type, and every embedding has the index zero.
-            levels = {"bool": 2, "uint8": 2}.get(part.dtype, 16 if "float" in part.dtype else 1)
-            values = generator.integers(levels, size=part.batched(size)).astype(np.float32)
-            inputs.append(values / 16 if "float" in part.dtype else values)
-        with np.errstate(all="ignore"):
-            pairs = zip(run(inputs), program(inputs), strict=True)
-        if not all(agrees(theirs, ours, _TOLERANCE) for theirs, ours in pairs):
-            raise GrowrlError(
-                "onnxruntime does not reproduce this policy's outputs, so no file was written. "
-                "Write a .safetensors file instead."
-            )

@@ -1,4 +1,4 @@
-"""Each operation of the graph in ONNX's operators. Importing this needs the `onnx` extra."""
+"""Each operation of a lowered graph in ONNX's operators. Importing this needs the `onnx` extra."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,9 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from growrl.format.checks import Shape
 from growrl.format.encoding import Array
-from growrl.format.graph import PADDING_MODES, Geometry, Graph, Node, member
-from growrl.format.shapes import infer_shapes
-from growrl.format.signature import Signature
+from growrl.format.graph import PADDING_MODES, Geometry, Node
+from growrl.runtime.lowering import Lowered
 
 # The first operator set whose Pad wraps around, and the file version that came with it.
 _OPSET, _IR_VERSION = 19, 9
@@ -26,15 +25,11 @@ _SAME = {
 
 
 def build_model(
-    graph: Graph,
-    signature: Signature,
-    tensors: Mapping[str, Array],
-    input_names: Sequence[str],
-    output_names: Sequence[str],
+    lowered: Lowered, input_names: Sequence[str], output_names: Sequence[str]
 ) -> onnx.ModelProto:
-    stored = {name: tensor.shape for name, tensor in tensors.items()}
+    graph, signature = lowered.graph, lowered.signature
     # Sizes that differ between two batches are written as unknown.
-    one, two = (infer_shapes(graph, signature, stored, batch) for batch in (1, 2))
+    one, two = lowered.shapes(1), lowered.shapes(2)
     shapes = [
         tuple(a if a == b else -1 for a, b in zip(*pair, strict=True))
         for pair in zip(one, two, strict=True)
@@ -45,7 +40,7 @@ def build_model(
         axes = [n if n > 0 else "batch" if single == 1 else None for n, single in sizes]
         return helper.make_tensor_value_info(name, dtype, axes)
 
-    writer, inputs, values = _Writer(tensors), [], []
+    writer, inputs, values = _Writer(lowered.tensors), [], []
     for value, (name, part) in enumerate(zip(input_names, signature.inputs, strict=True)):
         dtype = np.dtype("float32" if part.dtype == "bfloat16" else part.dtype)
         inputs.append(declare(name, helper.np_dtype_to_tensor_dtype(dtype), value))
@@ -58,7 +53,7 @@ def build_model(
     for name, value in zip(output_names, graph.outputs, strict=True):
         writer.nodes.append(helper.make_node("Identity", [values[value]], [name]))
         outputs.append(declare(name, _FLOAT, value))
-    body = helper.make_graph(writer.nodes, "policy", inputs, outputs, [*writer.constants.values()])
+    body = helper.make_graph(writer.nodes, "policy", inputs, outputs, writer.constants)
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
     onnx.checker.check_model(model)
@@ -70,7 +65,7 @@ class _Writer:
 
     def __init__(self, tensors: Mapping[str, Array]) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.constants: dict[str, onnx.TensorProto] = {}
+        self.constants: list[onnx.TensorProto] = []
         self._tensors = tensors
 
     def emit(self, op: str, *inputs: Any, **attributes: Any) -> str:
@@ -79,19 +74,17 @@ class _Writer:
         self.nodes.append(helper.make_node(op, names, [output], **attributes))
         return output
 
-    def _constant(self, value: Any, name: str = "") -> str:
-        name = f"policy.{name}" if name else f"constant:{len(self.constants)}"
+    def _constant(self, value: Any) -> str:
         array = np.asarray(value, np.int64 if isinstance(value, list) else np.float32, order="C")
-        self.constants.setdefault(name, numpy_helper.from_array(array, name))
-        return name
+        self.constants.append(numpy_helper.from_array(array, f"constant:{len(self.constants)}"))
+        return str(self.constants[-1].name)
 
     def write(self, node: Node, inputs: list[str], before: list[Shape], after: Shape) -> str:
         emit, given, x = self.emit, node.attributes, inputs[0] if inputs else ""
+        weight, bias = (node.tensor(self._tensors, key) for key in ("weight", "bias"))
         match node.op:
             case "tensor":
-                return self._constant(self._tensors[given["name"]], given["name"])
-            case "number":
-                return self._constant(float(given["value"]))
+                return self._constant(self._tensors[given["name"]])
             case "silu":
                 return emit("Mul", x, emit("Sigmoid", x))
             case "gelu":
@@ -134,62 +127,20 @@ class _Writer:
                 pads = given["padding"] * 2
                 return emit("AveragePool", x, pads=pads, count_include_pad=1, **window)
             case "embedding":
-                indices = emit("Cast", x, to=TensorProto.INT64)
-                return emit("Gather", self._find(node, "weight"), indices)
-            case "linear" | "conv":
-                return self._layer(node, inputs, before)
-            case "batch_norm" | "layer_norm" | "group_norm":
-                return self._norm(node, x, after)
-        return emit(_SAME[node.op], *inputs)
-
-    def _find(self, node: Node, key: str) -> Any:
-        layer = node.attributes.get("layer")
-        return None if layer is None else self._tensors.get(member(layer, key))
-
-    def _layer(self, node: Node, inputs: list[str], before: list[Shape]) -> str:
-        emit, given, x = self.emit, node.attributes, inputs[0]
-        weight = self._find(node, "weight")
-        shape = before[1] if weight is None else weight.shape
-        _, stride, padding, dilation = map(list, Geometry.of(node, shape[2:]))
-        if "padding_mode" in given:
-            x = emit("Pad", x, [0, 0, *padding] * 2, mode=PADDING_MODES[given["padding_mode"]])
-            padding = [0] * len(padding)
-
-        def product(weight: Any, bias: Array | None) -> str:
-            if node.op == "linear":
+                return emit("Gather", weight, emit("Cast", x, to=TensorProto.INT64))
+            case "linear":
                 y = emit("MatMul", x, weight.T)
                 return y if bias is None else emit("Add", y, bias)
-            geometry = {"strides": stride, "pads": padding * 2, "dilations": dilation}
-            biases = [] if bias is None else [bias]
-            return emit("Conv", x, weight, *biases, group=given.get("groups", 1), **geometry)
-
-        total = product(inputs[1] if weight is None else weight, self._find(node, "bias"))
-        weights, biases, gates, links = (
-            self._find(node, f"dendrites.{key}") for key in ("weight", "bias", "gate", "links")
-        )
-        per_unit, signals = (-1, *[1] * (len(shape) - 2)), []  # type: Shape, list[str]
-        for k, activation in enumerate(given.get("dendrites", ())):
-            rows = slice(k * shape[0], (k + 1) * shape[0])
-            drive = product(weights[rows], None if biases is None else biases[rows])
-            for j, signal in enumerate(signals):
-                link = links[math.comb(k, 2) + j].reshape(per_unit)
-                drive = emit("Add", drive, emit("Mul", signal, link))
-            signals.append(emit(_SAME[activation], drive))
-            total = emit("Add", total, emit("Mul", signals[-1], gates[rows].reshape(per_unit)))
-        return total
-
-    def _norm(self, node: Node, x: str, shape: Shape) -> str:
-        emit, given, eps = self.emit, node.attributes, float(node.attributes["eps"])
-        per_unit = shape[-given["rank"] :] if "rank" in given else (-1, *[1] * (len(shape) - 2))
-        if node.op == "batch_norm":
-            x = emit("Sub", x, self._find(node, "running_mean").reshape(per_unit))
-            x = emit("Div", x, np.sqrt(self._find(node, "running_var") + eps).reshape(per_unit))
-        else:
-            length = math.prod(per_unit if "rank" in given else shape[1:]) // given.get("groups", 1)
-            rows = emit("Reshape", x, [-1, length])
-            rows = emit("LayerNormalization", rows, np.ones(length), epsilon=eps)
-            x = emit("Reshape", rows, list(shape))
-        for op, key in (("Mul", "weight"), ("Add", "bias")):
-            if (tensor := self._find(node, key)) is not None:
-                x = emit(op, x, tensor.reshape(per_unit))
-        return x
+            case "conv":
+                kernel = before[1][2:] if weight is None else weight.shape[2:]
+                _, stride, padding, dilation = map(list, Geometry.of(node, kernel))
+                if "padding_mode" in given:
+                    mode = PADDING_MODES[given["padding_mode"]]
+                    x, padding = emit("Pad", x, [0, 0, *padding] * 2, mode=mode), [0] * len(padding)
+                geometry = {"strides": stride, "pads": padding * 2, "dilations": dilation}
+                rest = [*inputs[1:], *(tensor for tensor in (weight, bias) if tensor is not None)]
+                return emit("Conv", x, *rest, group=given.get("groups", 1), **geometry)
+            case "layer_norm":
+                ones, eps = np.ones(after[-given["rank"] :]), float(given["eps"])
+                return emit("LayerNormalization", x, ones, axis=-given["rank"], epsilon=eps)
+        return emit(_SAME[node.op], *inputs)

@@ -25,16 +25,12 @@ def _split(x: Tensor, sizes: int | Sequence[int], axis: int) -> list[Tensor]:
     return [x.narrow(axis, sum(sizes[:k]), size) for k, size in enumerate(sizes)]
 
 
-def _expand(x: Tensor, size: Sequence[int], *_: Any) -> Tensor | None:
-    return (
-        x.reshape(*[1] * (len(size) - x.ndim), *x.shape).expand(size)
-        if len(size) > x.ndim
-        else None
-    )
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(*[1] * (rank - x.ndim), *x.shape)
 
 
 def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
-    x = x.reshape(*[1] * (len(repeats) - x.ndim), *x.shape)
+    x = _with_rank(x, len(repeats))
     for axis, times in enumerate(repeats):
         if x.shape[axis] == 1:
             x = x.expand([times if other == axis else -1 for other in range(x.ndim)])
@@ -171,7 +167,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "split": _split,
     "unsafe_split": _split,
     "split_with_sizes": _split,
-    "expand": _expand,
+    "expand": lambda x, to, _: _with_rank(x, len(to)).expand(to) if len(to) > x.ndim else None,
     "repeat": _repeat,
     "flip": _flip,
     "dot": lambda x, y: (x * y).sum(),

@@ -22,7 +22,8 @@ _RENAMED |= {"min": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"}
 def translate(tape: Tape, name: str, given: dict[str, Any], result: Any) -> bool:
     """Add the operation to the tape, or return False if the graph has none like it.
 
-    `given` holds every argument by its name in torch's schema, defaults included.
+    `given` holds every argument by its name in torch's schema, defaults included. The unusual
+    forms, such as a sum with `alpha` or a convolution with a bias, have been rewritten before.
     """
     arguments = list(given.values())
     x: Any = arguments[0]
@@ -38,14 +39,14 @@ def translate(tape: Tape, name: str, given: dict[str, Any], result: Any) -> bool
         tape.add("reshape", [x], result)
     elif name == "expand" and x.ndim == result.ndim:
         tape.add("expand", [x], result)
-    elif name in UNARY and _is_standard(given):
+    elif name in UNARY:
         tape.add(name, [x], result)
     elif name in _REDUCTIONS and "other" not in given and x.ndim:
         axes = given.get("dim")
         axes = [axes] if isinstance(axes, int) else axes or range(x.ndim)
         axes = sorted(axis % x.ndim for axis in axes)
         tape.add(_REDUCTIONS[name], [x], result, axes=axes, keep=given.get("keepdim", False))
-    elif _RENAMED.get(name, name) in (*BINARY, "matmul") and _is_pair(given):
+    elif _RENAMED.get(name, name) in (*BINARY, "matmul") and not given.get("rounding_mode"):
         tape.add(_RENAMED.get(name, name), arguments[:2], result)
     elif name == "where":
         tape.add("where", arguments, result)
@@ -72,15 +73,6 @@ def translate(tape: Tape, name: str, given: dict[str, Any], result: Any) -> bool
     return True
 
 
-def _is_standard(given: dict[str, Any]) -> bool:
-    return bool(given.get("approximate", "none") == "none" and given.get("beta", 1) == 1)
-
-
-def _is_pair(given: dict[str, Any]) -> bool:
-    plain = given.get("alpha", 1) == 1 and given.get("rounding_mode") is None
-    return len(given) >= 2 and "dim" not in given and plain
-
-
 def _slice(tape: Tape, x: Tensor, given: dict[str, Any], result: Tensor) -> None:
     axis = given["dim"] % x.ndim
     start, stop, step = slice(given["start"], given["end"], given["step"]).indices(x.shape[axis])
@@ -92,12 +84,12 @@ def _slice(tape: Tape, x: Tensor, given: dict[str, Any], result: Tensor) -> None
 
 
 def _translate_layer(tape: Tape, name: str, x: Tensor, given: dict[str, Any], y: Tensor) -> bool:
-    """Layers called as functions. Their bias and affine terms have been split off by a rewrite."""
-    if name == "convolution" and given["bias"] is None and not given["transposed"]:
+    """Layers called as functions."""
+    if name == "convolution" and not given["transposed"]:
         tape.add("conv", [x, given["weight"]], y, **geometry(given, x.ndim - 2))
-    elif name == "native_layer_norm" and given["weight"] is given["bias"] is None:
+    elif name == "native_layer_norm":
         tape.add("layer_norm", [x], y, rank=len(given["normalized_shape"]), eps=given["eps"])
-    elif name == "native_group_norm" and given["weight"] is given["bias"] is None:
+    elif name == "native_group_norm":
         tape.add("group_norm", [x], y, groups=given["group"], eps=given["eps"])
     elif name in ("max_pool2d_with_indices", "avg_pool2d"):
         kernel, padding = _each(given["kernel_size"], 2), _each(given["padding"], 2)

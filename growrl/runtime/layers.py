@@ -9,8 +9,7 @@ import numpy as np
 from growrl.errors import GrowrlError
 from growrl.format.checks import Shape
 from growrl.format.encoding import Array
-from growrl.format.graph import PADDING_MODES, Geometry, Node, member
-from growrl.runtime.activations import ACTIVATIONS
+from growrl.format.graph import PADDING_MODES, Geometry, Node
 
 Tensors = Mapping[str, Array]
 Function = Callable[..., Any]
@@ -19,49 +18,8 @@ Function = Callable[..., Any]
 _PATCH_BUDGET = 2**22
 
 
-def _get(node: Node, tensors: Tensors, name: str) -> Any:
-    layer = node.attributes.get("layer")
-    found = None if layer is None else tensors.get(member(layer, name))
-    return None if found is None else found.astype(np.float32, copy=False)
-
-
-def _joined(node: Node, tensors: Tensors, name: str) -> Any:
-    """A layer's tensor with its dendrites' below it, for one wider matrix product."""
-    own, dendrites = _get(node, tensors, name), _get(node, tensors, f"dendrites.{name}")
-    return own if dendrites is None else np.concatenate([own, dendrites])
-
-
-def _with_dendrites(node: Node, tensors: Tensors, product: Function, trailing: int) -> Function:
-    """`product`, followed by the dendrites' sum. The unit axis has `trailing` axes after it."""
-    activations = [ACTIVATIONS[name] for name in node.attributes.get("dendrites", ())]
-    if not activations:
-        return product
-    count, ones, rest = len(activations), [1] * trailing, [slice(None)] * trailing
-    gates = _get(node, tensors, "dendrites.gate").reshape(count, -1, *ones)
-    units = gates.shape[1]
-    links = _get(node, tensors, "dendrites.links")
-    own, *parts = ((..., slice(k * units, (k + 1) * units), *rest) for k in range(count + 1))
-    incoming = [
-        [links[math.comb(k, 2) + j].reshape(units, *ones) for j in range(k)] for k in range(count)
-    ]
-    stages = list(zip(parts, activations, gates, incoming, strict=True))
-
-    def layer(x: Array) -> Any:
-        wide = product(x)
-        total, outputs = wide[own], []  # type: Any, list[Array]
-        for part, activation, gate, weights in stages:
-            drive = wide[part]
-            for weight, output in zip(weights, outputs, strict=True):
-                drive = drive + weight * output
-            outputs.append(activation(drive))
-            total = total + gate * outputs[-1]
-        return total
-
-    return layer
-
-
 def _linear(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    weight, bias = _joined(node, tensors, "weight").T, _joined(node, tensors, "bias")
+    weight, bias = node.tensor(tensors, "weight").T, node.tensor(tensors, "bias")
     multiply: Function = np.dot if len(inputs[0]) == 2 else np.matmul
     if bias is not None:
         # Equal ranks let numpy skip its broadcasting machinery for a batch of one.
@@ -73,7 +31,7 @@ def _linear(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
             y += bias
         return y
 
-    return _with_dendrites(node, tensors, product, 0)
+    return product
 
 
 def _patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int) -> Function:
@@ -104,15 +62,14 @@ def _patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int)
 
 def _conv(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
     shape, groups = inputs[0], node.attributes.get("groups", 1)
-    own = _get(node, tensors, "weight")
+    own = node.tensor(tensors, "weight")
     units, *taps = inputs[1] if own is None else own.shape
     geometry, fan_in = Geometry.of(node, tuple(taps[1:])), math.prod(taps)
     positions = geometry.positions(shape[2:])
-    stages = 1 + len(node.attributes.get("dendrites", ()))
-    result = (-1, stages * units, *positions)
-    # Stages and groups are axes that the product broadcasts over.
-    blocks = (stages, groups, units // groups, fan_in) if groups > 1 else (-1, fan_in)
-    leading = (1, groups, fan_in) if groups > 1 else (fan_in,)
+    result = (-1, units, *positions)
+    # Groups are an axis that the product broadcasts over.
+    leading = (groups, fan_in) if groups > 1 else (fan_in,)
+    blocks = (*leading[:-1], -1, fan_in)
     if all(n == 1 for n in geometry.kernel + geometry.stride) and not any(geometry.padding):
         columns = (-1, *leading, math.prod(positions))
         patches: Function = lambda x: x.reshape(columns)  # noqa: E731
@@ -121,7 +78,7 @@ def _conv(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
     if own is None:
         return lambda x, weight: np.matmul(weight.reshape(blocks), patches(x)).reshape(result)
 
-    weight, bias = _joined(node, tensors, "weight").reshape(blocks), _joined(node, tensors, "bias")
+    weight, bias = own.reshape(blocks), node.tensor(tensors, "bias")
     if bias is not None:
         bias = np.repeat(bias, math.prod(positions)).reshape(result)
     limit = max(1, _PATCH_BUDGET // (groups * fan_in * math.prod(positions)))
@@ -134,7 +91,7 @@ def _conv(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
             y += bias
         return y
 
-    return _with_dendrites(node, tensors, product, len(positions))
+    return product
 
 
 def _pool(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
@@ -146,39 +103,27 @@ def _pool(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
 
 
 def _embedding(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    weight = _get(node, tensors, "weight")
+    weight = node.tensor(tensors, "weight")
 
     def look_up(x: Array) -> Any:
         if not ((x >= 0) & (x < len(weight))).all():
             raise GrowrlError(
-                f"The layer {node.attributes['layer']!r} takes indices from 0 to "
-                f"{len(weight) - 1}, and got others. Check that the policy is for this game."
+                f"An embedding of this policy takes indices from 0 to {len(weight) - 1}, and got "
+                "others. Check that the policy is for this game."
             )
         return weight[x.astype(np.intp)]
 
     return look_up
 
 
-def _norm(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    shape, given = inputs[0], node.attributes
-    per_unit = shape[-given["rank"] :] if "rank" in given else (-1, *[1] * (len(shape) - 2))
-
-    def parameter(name: str, default: float) -> Any:
-        found = _get(node, tensors, name)
-        return np.float32(default) if found is None else found.reshape(per_unit)
-
-    weight, bias, eps = parameter("weight", 1), parameter("bias", 0), given["eps"]
-    if node.op == "batch_norm":
-        mean = parameter("running_mean", 0)
-        scale = weight / np.sqrt(parameter("running_var", 1) + eps)
-        return lambda x: (x - mean) * scale + bias
-    length = math.prod(per_unit) if "rank" in given else math.prod(shape[1:]) // given["groups"]
+def _layer_norm(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
+    length, eps = math.prod(inputs[0][-node.attributes["rank"] :]), node.attributes["eps"]
 
     def normalise(x: Array) -> Any:
         rows = x.reshape(-1, length)
         centred = rows - rows.mean(1, keepdims=True)
         centred /= np.sqrt(np.square(centred).mean(1, keepdims=True) + eps)
-        return centred.reshape(x.shape) * weight + bias
+        return centred.reshape(x.shape)
 
     return normalise
 
@@ -189,7 +134,5 @@ BUILDERS: dict[str, Callable[[Node, list[Shape], Tensors], Function]] = {
     "max_pool": _pool,
     "avg_pool": _pool,
     "embedding": _embedding,
-    "batch_norm": _norm,
-    "layer_norm": _norm,
-    "group_norm": _norm,
+    "layer_norm": _layer_norm,
 }

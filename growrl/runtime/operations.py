@@ -1,7 +1,7 @@
-"""Each operation of the graph as a numpy function, with what it can prepare done once."""
+"""Each operation of a lowered graph as a numpy function, with what it can prepare done once."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from operator import itemgetter, methodcaller
 from typing import Any
 
@@ -10,32 +10,42 @@ import numpy as np
 from growrl.format.checks import Shape
 from growrl.format.encoding import Array
 from growrl.format.graph import Node
-from growrl.runtime import layers
-from growrl.runtime.activations import ACTIVATIONS, ZERO
+from growrl.runtime.layers import BUILDERS, Function
 
-Function = Callable[..., Any]
+# Arrays, because numpy converts a Python number anew on every call.
+_ZERO, _HALF, _ONE = (np.array(number, np.float32) for number in (0, 0.5, 1))
+# Abramowitz and Stegun 7.1.26, within 1.5e-7 of erf, which numpy lacks.
+_ERF_P = 0.3275911
+_ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
+
+
+def _sigmoid(x: Array) -> Any:
+    """In a form that cannot overflow."""
+    return np.tanh(x * _HALF) * _HALF + _HALF
+
+
+def _gelu(x: Array) -> Any:
+    distance = np.abs(x, dtype=np.float64) * 0.5**0.5
+    tail = np.polyval(_ERF_POLYNOMIAL, 1 / (1 + _ERF_P * distance)) * np.exp(-(distance**2)) / 2
+    return (x * np.where(x > 0, 1 - tail, tail)).astype(np.float32)
+
 
 _PLAIN: dict[str, Function] = {
-    **ACTIVATIONS,
-    "exp": np.exp,
-    "log": np.log,
-    "sqrt": np.sqrt,
-    "abs": np.abs,
+    **{op: getattr(np, op) for op in ("exp", "log", "sqrt", "abs", "trunc", "sin", "cos")},
+    **{op: getattr(np, op) for op in ("add", "pow", "maximum", "minimum", "matmul", "where")},
     "neg": np.negative,
-    "trunc": np.trunc,
-    "sin": np.sin,
-    "cos": np.cos,
-    "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "pow": np.power,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "matmul": np.matmul,
+    "relu": lambda x: np.maximum(x, _ZERO),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
+    "softsign": lambda x: x / (np.abs(x) + _ONE),
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": _gelu,
+    "softplus": lambda x: np.logaddexp(x, _ZERO),
     "greater": lambda x, y: np.greater(x, y).astype(np.float32),
     "equal": lambda x, y: np.equal(x, y).astype(np.float32),
-    "where": np.where,
 }
 
 
@@ -45,13 +55,11 @@ def prepare(node: Node, inputs: list[Shape], tensors: Mapping[str, Array]) -> Fu
     axis = given.get("axis", 0)
     match node.op:
         case "tensor":
-            return lambda: tensors[given["name"]].astype(np.float32, copy=False)
-        case "number":
-            return lambda: np.array(given["value"], np.float32)
+            return lambda: tensors[given["name"]]
         case "leaky_relu":
             return lambda x: np.where(x > 0, x, x * given["slope"])
         case "elu":
-            return lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, ZERO)) * given["alpha"])
+            return lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, _ZERO)) * given["alpha"])
         case "mean" | "sum" | "max":
             return methodcaller(node.op, axis=tuple(given["axes"]), keepdims=given["keep"])
         case "softmax":
@@ -82,7 +90,7 @@ def prepare(node: Node, inputs: list[Shape], tensors: Mapping[str, Array]) -> Fu
             return lambda x: np.pad(x, widths, constant_values=given["value"])
     if node.op in _PLAIN:
         return _PLAIN[node.op]
-    return layers.BUILDERS[node.op](node, inputs, tensors)
+    return BUILDERS[node.op](node, inputs, tensors)
 
 
 def _log_softmax(x: Array, axis: int) -> Any:

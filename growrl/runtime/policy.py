@@ -39,13 +39,8 @@ class Policy:
     def q_values(self, batch: Any) -> Any:
         """What the network returns for `batch`, as float32: usually (batch, actions)."""
         arrays = self._arrays(batch)
-        inputs = self._signature.inputs
-        size = next(iter(arrays[0].shape[inputs[0].batch_axis :]), 0)
-        if [array.shape for array in arrays] != [part.batched(size) for part in inputs]:
-            if [array.shape for array in arrays] == [part.shape for part in inputs]:
-                raise self._mismatch(arrays, "", "Add a batch axis, or call act(observation).")
-            raise self._mismatch(arrays, "a batch of ")
-        if not size:
+        self._signature.check_batch([array.shape for array in arrays])
+        if not arrays[0].size:
             raise GrowrlError("The batch is empty. Give at least one observation.")
         # Copied, since an output may be the caller's array or one of the policy's constants.
         return put_together(self._returns, [output.copy() for output in self._program(arrays)])
@@ -85,9 +80,10 @@ class Policy:
         arrays, inputs = self._arrays(observation), self._signature.inputs
         shapes, wanted = [array.shape for array in arrays], [part.batched(1) for part in inputs]
         if shapes not in ([part.shape for part in inputs], wanted):
+            given = f"shape {put_together(self._signature.structure, shapes)}"
             if [shape[1:] for shape in shapes] == [part.shape for part in inputs]:
-                raise self._mismatch(arrays, "", "For a batch, call q_values(batch).")
-            raise self._mismatch(arrays, "")
+                raise self._signature.mismatch(given, "For a batch, call q_values(batch).")
+            raise self._signature.mismatch(given)
         return [array.reshape(shape) for array, shape in zip(arrays, wanted, strict=True)]
 
     def _arrays(self, observation: Any) -> list[Array]:
@@ -100,10 +96,6 @@ class Policy:
             given = f"a {type(observation).__name__} that is no array of numbers"
             raise self._signature.mismatch(given, "Pass the observation alone, as an array.")
         return [array.astype(np.float32, "C") for array in arrays]
-
-    def _mismatch(self, arrays: list[Array], article: str, *fix: str) -> GrowrlError:
-        shapes = put_together(self._signature.structure, [array.shape for array in arrays])
-        return self._signature.mismatch(f"{article}shape {shapes}", *fix)
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:

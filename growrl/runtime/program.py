@@ -7,20 +7,21 @@ import numpy as np
 
 from growrl.format.encoding import Array
 from growrl.format.graph import Graph
-from growrl.format.shapes import infer_shapes
 from growrl.format.signature import Signature
-from growrl.runtime.operations import Function, prepare
+from growrl.runtime.layers import Function
+from growrl.runtime.lowering import Lowered
+from growrl.runtime.operations import prepare
 
 
 class Program:
     """Maps float32 inputs to the graph's outputs. It keeps no state, so threads can share it."""
 
     def __init__(self, graph: Graph, signature: Signature, tensors: Mapping[str, Array]) -> None:
-        stored = {name: tensor.shape for name, tensor in tensors.items()}
-        shapes = infer_shapes(graph, signature, stored, batch=1)
         constants: dict[int, Array] = {}
         steps = []
         with np.errstate(all="ignore"):
+            lowered = Lowered(graph, signature, tensors)
+            graph, tensors, shapes = lowered.graph, lowered.tensors, lowered.shapes(1)
             for target, node in enumerate(graph.nodes, len(signature.inputs)):
                 function = prepare(node, [shapes[source] for source in node.inputs], tensors)
                 if all(source in constants for source in node.inputs):
