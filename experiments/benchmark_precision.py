@@ -12,7 +12,7 @@ import growrl
 from growrl.agents.names import short_name
 from growrl.format.encoding import PRECISIONS
 from growrl.runs.folder import policy_path
-from growrl.runs.scoring import score_policy
+from growrl.runs.scoring import evaluate
 
 # A rounded weight changes some action in most episodes, so 100 could not resolve 3%.
 EPISODES = 500
@@ -23,7 +23,7 @@ def row(source, scratch):
     cells, exact = [short_name(policy.info["env"]), f"{policy.parameters:,}"], None
     for dtype in PRECISIONS:
         growrl.export(net, scratch, dtype, info=policy.info)
-        result = score_policy(scratch, episodes=EPISODES).result
+        result = evaluate(scratch, episodes=EPISODES)
         if exact is None:
             exact, score = result, f"{result.mean:.2f}"
         else:

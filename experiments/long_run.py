@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from growrl.runs import launch
-from growrl.runs.observer import Observer, Progress
+from growrl.runs.observer import Observer
 from growrl.runs.recipes import resolve
 
 EVERY = 500_000
@@ -20,11 +20,11 @@ class Meter(Observer):
     def __init__(self) -> None:
         self.since = time.process_time()
 
-    def progressed(self, progress: Progress) -> None:
-        if progress.frame % EVERY == 0:
+    def progressed(self, frame: int, frames: int, status: str) -> None:
+        if frame % EVERY == 0:
             now, pages = time.process_time(), int(Path("/proc/self/statm").read_text().split()[1])
             speed, megabytes = EVERY / (now - self.since), pages * resource.getpagesize() / 1e6
-            print(f"| {progress.frame / 1e6:.1f}M | {speed:,.0f} | {megabytes:.1f} |", flush=True)
+            print(f"| {frame / 1e6:.1f}M | {speed:,.0f} | {megabytes:.1f} |", flush=True)
             self.since = now
 
 

@@ -9,8 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from growrl import runtime
+    from growrl.compression.search import compress
     from growrl.errors import GrowrlError
     from growrl.policies import export, load
+    from growrl.runs.scoring import evaluate
+    from growrl.runs.training import train
+    from growrl.studies.launch import sweep
+    from growrl.studies.report.publish import report
+    from growrl.studies.tuning.launch import tune
     from growrl.surgery import (
         add_dendrites,
         distill,
@@ -33,16 +39,22 @@ __all__ = [
     "Schedule",
     "Tracker",
     "add_dendrites",
+    "compress",
     "distill",
+    "evaluate",
     "export",
     "load",
     "prune",
     "recycle",
     "register_layer",
+    "report",
     "rewire",
     "runtime",
     "size",
     "sparsify",
+    "sweep",
+    "train",
+    "tune",
     "widen",
     "wrap",
 ]
@@ -53,6 +65,12 @@ _HOMES = dict.fromkeys(__all__, "surgery") | {
     "Tracker": "tracking.tracker",
     "export": "policies",
     "load": "policies",
+    "compress": "compression.search",
+    "evaluate": "runs.scoring",
+    "report": "studies.report.publish",
+    "sweep": "studies.launch",
+    "train": "runs.training",
+    "tune": "studies.tuning.launch",
 }
 
 

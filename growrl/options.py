@@ -43,7 +43,29 @@ def parse_count(value: object) -> int:
     return int(number)
 
 
+def read_share(value: Any) -> float:
+    """A share of a network's size, from "5%" or 0.05."""
+    text = str(value).strip().removesuffix("%").strip()
+    percent = str(value).strip().endswith("%")
+    if "," in text:
+        raise GrowrlError(f"{value!r} is ambiguous. Use a decimal point, as in '0.5%'")
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", text) or float(text) == 0:
+        raise GrowrlError(f"{value!r} is not a share above 0. Write it as in '5%' or 0.05")
+    if float(text) >= 1 and not percent:
+        raise GrowrlError(
+            f"{value!r} is ambiguous. Write a share as '{text}%', or a number of parameters as "
+            "schedule.target_parameters"
+        )
+    return float(text) / 100 if percent else float(text)
+
+
+def part_of(whole: int, share: float) -> int:
+    """`share` of `whole` parameters, rounded down to no less than one."""
+    return max(1, int(share * whole + 1e-6))
+
+
 Count = Annotated[int, BeforeValidator(parse_count)]
+Share = Annotated[float, BeforeValidator(read_share)]
 
 
 def clean_key(key: object) -> str:

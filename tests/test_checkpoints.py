@@ -7,7 +7,7 @@ import pytest
 
 from growrl.agents.names import GAMES
 from growrl.runs.recipes import resolve
-from growrl.runs.scoring import score_policy
+from growrl.runs.scoring import evaluate
 from growrl.runs.toml_files import read_settings
 from growrl.runtime import load_policy
 from growrl.studies.report.evidence import gather
@@ -25,4 +25,4 @@ def test_a_checkpoint_is_the_median_seed_and_scores_what_it_says(game):
     assert stated == summary.test_return_mean == median
     assert policy.parameters <= 0.05 * summary.start_parameters
     # Another processor may round a near tie the other way, which changes that episode.
-    assert score_policy(path).result.mean == pytest.approx(stated, abs=summary.test_return_sem)
+    assert evaluate(path).mean == pytest.approx(stated, abs=summary.test_return_sem)

@@ -1,10 +1,10 @@
 """Building the network that a name stands for."""
 
-import importlib
+import copy
 import inspect
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,12 +12,14 @@ from torch import nn
 from growrl.agents.layers import ActorCriticHead, DuelingHead, make_noisy
 from growrl.agents.names import NetworkName, parse_network
 from growrl.agents.networks import AtariQNetwork, ConvQNetwork, MlpQNetwork, stream
-from growrl.errors import GrowrlError, unknown
+from growrl.errors import GrowrlError, SettingError
+from growrl.plugins import find, name_of, running
 
 # Weights, gradients, two moments, the target network and the tracker's snapshots, in float32.
 _TRAINING_BYTES_PER_PARAMETER = 64
 _WIDEST = 1_000_000
 _SMALLEST_ATARI_SIDE = 36
+_NARROWER = "Choose a narrower network."
 
 
 class Heads(NamedTuple):
@@ -32,7 +34,7 @@ _PLAIN = Heads()
 
 
 def build_network(
-    name: str, shape: tuple[int, ...], actions: int, seed: int, heads: Heads = _PLAIN
+    name: Any, shape: tuple[int, ...], actions: int, seed: int, heads: Heads = _PLAIN
 ) -> nn.Module:
     """A network for observations of `shape`, its weights drawn from `seed` alone."""
     parsed = parse_network(name)
@@ -40,23 +42,16 @@ def build_network(
         torch.default_generator.manual_seed(seed)
         if parsed.kind == "factory":
             if heads.dueling or heads.noisy:
-                raise GrowrlError(
-                    f"network: dueling and noisy change the built-in networks, not {name}. "
-                    "Turn them off, and build them into your network."
-                )
+                cause = f"dueling and noisy change the built-in networks, not {parsed}."
+                raise SettingError("network", cause, "Build them into yours, and turn them off.")
             return _from_factory(parsed.factory, shape, actions)
         widths = [*parsed.units, parsed.channels, parsed.bottleneck or 0, *parsed.convolutions]
         if max(widths) > _WIDEST:
-            raise GrowrlError(
-                f"network: {name} has a width over {_WIDEST:,}. Choose a narrower network."
-            )
+            raise SettingError("network", f"{name} has a width over {_WIDEST:,}.", _NARROWER)
         with torch.device("meta"):
             count = sum(p.numel() for p in _built_in(parsed, shape, actions, heads).parameters())
-        require_memory(
-            count * _TRAINING_BYTES_PER_PARAMETER,
-            f"network: training {name} ({count:,} parameters)",
-            "Choose a narrower network.",
-        )
+        what = f"network: training {name} ({count:,} parameters)"
+        require_memory(count * _TRAINING_BYTES_PER_PARAMETER, what, _NARROWER)
         return _built_in(parsed, shape, actions, heads)
 
 
@@ -85,42 +80,29 @@ def _built_in(name: NetworkName, shape: tuple[int, ...], actions: int, heads: He
 def _plain(name: NetworkName, shape: tuple[int, ...], actions: int) -> nn.Module:
     if name.kind == "atari":
         if len(shape) != 3 or min(shape[1:]) < _SMALLEST_ATARI_SIDE:
-            raise GrowrlError(
-                f"network: {name} needs stacked screens, such as (4, 80, 80), and these are "
-                f"{shape}. Use an Atari game, or a conv or mlp network."
-            )
+            cause = f"{name} needs stacked screens, such as (4, 80, 80), and these are {shape}."
+            raise SettingError("network", cause, "Use an Atari game, or a conv or mlp network.")
         return AtariQNetwork(shape, actions, name.convolutions, name.units[0])
     if name.kind == "mlp":
         return MlpQNetwork(shape, actions, name.units)
     if len(shape) != 3 or min(shape[:2]) < 3:
-        raise GrowrlError(
-            f"network: {name} needs observations of (height, width, planes), and these are "
-            f"{shape}. Use a network such as mlp:100."
-        )
+        cause = f"{name} needs observations of (height, width, planes), and these are {shape}."
+        raise SettingError("network", cause, "Use a network such as mlp:100.")
     return ConvQNetwork(shape, actions, name.channels, name.units[0], name.bottleneck)
 
 
-def _from_factory(path: str, shape: tuple[int, ...], actions: int) -> nn.Module:
-    module_name, _, attribute = path.partition(":")
-    try:
-        module = importlib.import_module(module_name)
-    except ImportError as error:
-        raise GrowrlError(
-            f"network: cannot import {module_name!r} ({error}). Install it, or run from its folder."
-        ) from None
-    if not callable(getattr(module, attribute, None)):
-        names = [name for name, value in vars(module).items() if callable(value)]
-        raise unknown(f"factory in {module_name}:", attribute, names)
-    factory: Callable[..., object] = getattr(module, attribute)
-    if _accepts(factory, shape, actions):
-        net = factory(shape, actions)
-    else:
-        net = factory() if _accepts(factory) else None
+def _from_factory(given: Any, shape: tuple[int, ...], actions: int) -> nn.Module:
+    factory, net = find("network", given), None
+    with running("network", given):
+        if isinstance(factory, nn.Module):
+            net = copy.deepcopy(factory)
+        elif _accepts(factory, shape, actions):
+            net = factory(shape, actions)
+        elif _accepts(factory):
+            net = factory()
     if not isinstance(net, nn.Module):
-        raise GrowrlError(
-            f"network: {path} must take (observation_shape, actions), or nothing, and return a "
-            "torch.nn.Module."
-        )
+        wanted = "take (observation_shape, actions), or nothing, and return a torch.nn.Module"
+        raise SettingError("network", f"{name_of(given)} must {wanted}.")
     return net
 
 

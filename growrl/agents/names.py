@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from growrl.errors import GrowrlError, suggest
+from growrl.plugins import check_name, name_of
 
 GAMES = {
     "asterix": "Asterix",
@@ -51,11 +52,11 @@ class NetworkName:
     channels: int = 0
     bottleneck: int | None = None
     convolutions: tuple[int, ...] = ()
-    factory: str = ""
+    factory: Any = None
 
     def __str__(self) -> str:
         if self.kind == "factory":
-            return self.factory
+            return name_of(self.factory)
         widths = "x".join(map(str, self.units))
         if self.kind == "atari":
             return f"atari:{'-'.join(map(str, self.convolutions))}x{widths}"
@@ -64,9 +65,9 @@ class NetworkName:
         return f"conv:{self.channels}{f'-{self.bottleneck}' if self.bottleneck else ''}x{widths}"
 
 
-def parse_network(name: str) -> NetworkName:
+def parse_network(name: Any) -> NetworkName:
     """Read `conv:16x128`, `conv:10-2x16`, `mlp:64x64`, `atari:32-64-64x384` or `module:factory`."""
-    text = "".join(name.lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
+    text = "".join(str(name).lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
     width = r"0*[1-9]\d{0,8}"
     if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})", text):
         return NetworkName("conv", (int(match[3]),), int(match[1]), int(match[2] or 0) or None)
@@ -77,13 +78,8 @@ def parse_network(name: str) -> NetworkName:
         return NetworkName("atari", (units,), convolutions=tuple(channels))
     kinds = ("conv", "mlp", "atari")
     kind = text.partition(":")[0]
-    if re.search(r"\.py:|[/\\]", name):
-        raise GrowrlError(
-            f"{name!r} names a file. Name its module, as in nets:make for the function make in "
-            "nets.py, and run from that file's folder."
-        )
-    if kind not in kinds and re.fullmatch(r"\w+(\.\w+)*:[^\W\d]\w*", name.strip()):
-        return NetworkName("factory", factory=name.strip())
+    if callable(name) or (kind not in kinds and re.search(r":[^\W\d]|:<|[/\\]", text)):
+        return NetworkName("factory", factory=check_name("network", name))
     hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(
         f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100, "

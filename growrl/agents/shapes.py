@@ -1,93 +1,61 @@
-"""Small networks of different shapes that each fill a parameter budget."""
+"""Sizing a network to a budget. Torch is imported only to count, so that help stays quick."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import torch
-from torch import nn
-
-from growrl import surgery
-from growrl.agents.factory import build_network
-from growrl.errors import GrowrlError
-
-_DENDRITES = 3
-_UNITS_PER_CHANNEL = 8  # of those that the hidden layer reads
-_CONV_SHARE = 0.2  # of the budget, where a bottleneck lets the convolution be wide
+from growrl.agents.names import NetworkName, parse_network
 
 
-class Shape(NamedTuple):
-    """A network's name, and the dendrites on its first layer."""
-
-    network: str
-    dendrites: int = 0
-
-    def __str__(self) -> str:
-        return self.network + (f" + {self.dendrites} dendrites" if self.dendrites else "")
+def widest(size: Callable[[int], int], budget: int) -> int:
+    """The largest width whose `size` is within `budget`, or 0. Size must rise with width."""
+    beyond = 1
+    while size(beyond) <= budget:
+        beyond *= 2
+    return bisect_right(range(1, beyond), budget, key=size)
 
 
-def build_student(shape: Shape, example: torch.Tensor, actions: int, seed: int) -> nn.Module:
-    """A fresh, wrapped network for batches like `example`."""
-    net = surgery.wrap(
-        build_network(shape.network, tuple(example.shape[1:]), actions, seed), example
-    )
-    name, first = next(
-        (n, m) for n, m in net.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)
-    )
-    generator = torch.Generator().manual_seed(seed)
-    for _ in range(shape.dendrites):
-        surgery.add_dendrites(net, [name], activation="softsign", seed=generator)
-    for dendrite in surgery.dendrites_of(first):
-        # There is no function to preserve yet, and a closed gate passes no gradient.
-        nn.init.normal_(dendrite.gate, std=0.5, generator=generator)
-    return net
+class Sizer:
+    """Sizes of policies for one environment. Of the heads, only a dueling one stays in a policy."""
+
+    def __init__(self, env: str, *, dueling: bool) -> None:
+        from growrl.agents.environments import dimensions, make_environment
+
+        with closing(make_environment(env)) as environment:
+            self._shape, _, self._actions = dimensions(environment)
+        self._dueling = dueling
+        self._counts: dict[str, int] = {}
+
+    def parameters(self, network: Any) -> int:
+        from growrl.agents.factory import Heads, build_network
+
+        if network not in self._counts:
+            net = build_network(network, self._shape, self._actions, 0, Heads(self._dueling))
+            self._counts[network] = sum(weight.numel() for weight in net.parameters())
+        return self._counts[network]
+
+    def fit(self, proportions: str, size: int) -> str | None:
+        """The largest network of about these proportions with at most `size` parameters."""
+        name = parse_network(proportions)
+        if name.kind not in ("conv", "mlp"):
+            return None
+        last = name.units[-1]
+        units = widest(lambda n: self.parameters(_scaled(name, n / last, n)), size)
+        if not units:
+            return None
+        # Channels come in coarse steps, so the last layer takes up what they leave.
+        ending_in = partial(_scaled, name, units / last)
+        return ending_in(widest(lambda n: self.parameters(ending_in(n)), size))
 
 
-def shapes_within(budget: int, example: torch.Tensor, actions: int) -> list[Shape]:
-    """Plain, bottleneck and dendrite shapes, each as wide as `budget` allows."""
-    found: list[Shape] = []
-    smallest = math.inf
-    for pattern, dendrites in _families(budget, tuple(example.shape[1:])):
+def _scaled(name: NetworkName, factor: float, last: int) -> str:
+    """`name` with a `last` layer of that width, and its other widths times `factor`."""
 
-        def size(units: int, pattern: str = pattern, dendrites: int = dendrites) -> int:
-            shape = Shape(pattern.format(units), dendrites)
-            return surgery.count_parameters(build_student(shape, example, actions, 0))
+    def scale(width: int) -> int:
+        return width and max(1, round(width * factor))
 
-        smallest = min(smallest, size(1))
-        if units := _widest(size, budget):
-            found.append(Shape(pattern.format(units), dendrites))
-    if not found:
-        raise GrowrlError(
-            f"target_parameters: the smallest student for this environment has {smallest:,} "
-            "parameters. Allow at least that."
-        )
-    return list(dict.fromkeys(found))
-
-
-def _families(budget: int, observation: tuple[int, ...]) -> Iterator[tuple[str, int]]:
-    """Names with a gap for the hidden width, and their dendrites."""
-    if len(observation) != 3 or min(observation[:2]) < 3:
-        yield from (("mlp:{0}", 0), ("mlp:{0}x{0}", 0), ("mlp:{0}", 1), ("mlp:{0}x{0}", 1))
-    elif observation[2] > observation[0]:  # stacked screens, planes first
-        for share in (0.5, 1):
-            wide = max(1, round(share * math.sqrt(budget) / 25))
-            yield f"atari:{wide}-{wide}-{wide}x{{0}}", 0
-    else:
-        height, width, planes = observation
-        places = (height - 2) * (width - 2)
-        narrow = max(1, round(math.sqrt(budget * (1 - _CONV_SHARE) / places / _UNITS_PER_CHANNEL)))
-        wide = max(2, round(budget * _CONV_SHARE / (9 * planes + 1 + narrow)))
-        yield f"conv:{narrow}x{{0}}", 0
-        yield f"conv:{2 * narrow}x{{0}}", 0
-        for channels in sorted({narrow, narrow + 1, 2 * narrow}):
-            yield f"conv:{wide}-{channels}x{{0}}", 0
-        yield f"conv:{narrow}x{{0}}", _DENDRITES
-
-
-def _widest(size: Callable[[int], int], budget: int) -> int:
-    """The most units within `budget`, or 0. Sizes are at most quadratic, so three fix them all."""
-    one, two, three = size(1), size(2), size(3)
-    units = 0
-    while one + units * (two - one) + units * (units - 1) // 2 * (three - 2 * two + one) <= budget:
-        units += 1
-    return units
+    units, bottleneck = (*map(scale, name.units[:-1]), last), scale(name.bottleneck or 0)
+    return str(replace(name, units=units, channels=scale(name.channels), bottleneck=bottleneck))

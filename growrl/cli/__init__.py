@@ -8,13 +8,15 @@ import io
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from growrl import __version__
 from growrl.cli.parsing import Parser
-from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, unknown
+from growrl.errors import GrowrlError, InterruptedWorkError, PluginError, StoppedError, unknown
+from growrl.files import search_working_folder
 
 COMMANDS = {
     "train": "train an agent, growing and pruning it as a strategy says",
@@ -39,15 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _warn
             _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except GrowrlError as error:
-        _say(f"error: {error}")
-        return 2
     except (InterruptedWorkError, KeyboardInterrupt) as stop:
         _say(str(stop) or "interrupted")
         return 130
-    except StoppedError as error:
-        _say(f"stopped: {error}")
-        return 1
+    except (GrowrlError, StoppedError) as error:
+        if isinstance(error, PluginError) and error.__cause__:
+            traceback.print_exception(error.__cause__)
+        stopped = isinstance(error, StoppedError)
+        _say(f"{'stopped' if stopped else 'error'}: {error}")
+        return 1 if stopped else 2
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         _say(f"error: {where}{error.strerror or error}. Check the path and the free space.")
@@ -73,9 +75,7 @@ def _dispatch(words: list[str]) -> None:
     command = import_module(f"growrl.cli.{name}")
     parser = Parser(prog=f"growrl {name}", description=command.__doc__)
     command.configure(parser)
-    # As under `python -m`, a network factory or an environment may live in the working folder.
-    if "" not in sys.path:
-        sys.path.append("")
+    search_working_folder()
     command.run(parser.read(rest))
 
 

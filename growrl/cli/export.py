@@ -5,12 +5,12 @@ Both files play the same test episodes. The new file records its own return.
 
 import argparse
 
-from growrl.cli.display import format_return
-from growrl.cli.output import add_output, check_output
-from growrl.cli.parsing import Parser, user_path
+from growrl.cli.parsing import Parser, add_output
 from growrl.cli.tables import print_table
+from growrl.files import as_path, check_output
 from growrl.runs.folder import policy_path
-from growrl.runs.scoring import Score
+from growrl.runs.scoring import PolicyEvaluation
+from growrl.runs.wording import format_return
 
 _TEST_FLAGS = {
     "env": "a MinAtar game or a Gymnasium id (default: the one that the policy names)",
@@ -20,7 +20,7 @@ _TEST_FLAGS = {
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("policy", type=user_path, help="a run folder, or a policy file")
+    parser.add_argument("policy", type=as_path, help="a run folder, or a policy file")
     add_output(parser, "the file to write: NAME.safetensors or NAME.onnx")
     parser.add_argument(
         "--dtype",
@@ -35,7 +35,8 @@ def configure(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from growrl.runs.conversion import convert  # imports torch, which --help does without
 
-    kind = "ONNX " if check_output(arguments, (".safetensors", ".onnx")) == ".onnx" else ""
+    suffix = check_output(arguments.out, (".safetensors", ".onnx"), arguments.overwrite)
+    kind = "ONNX " if suffix == ".onnx" else ""
     given = {name: getattr(arguments, name) for name in _TEST_FLAGS if name in arguments}
     result = convert(policy_path(arguments.policy), arguments.out, arguments.dtype, **given)
     original, new = versions = result.original, result.new
@@ -60,5 +61,5 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _format_score(score: Score | None) -> str:
-    return "-" if score is None else format_return(score.result.mean, score.result.sem)
+def _format_score(score: PolicyEvaluation | None) -> str:
+    return "-" if score is None else format_return(score.mean, score.sem)

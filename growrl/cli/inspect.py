@@ -3,19 +3,20 @@
 import argparse
 from typing import Any
 
-from growrl.cli.display import format_return
-from growrl.cli.parsing import Parser, user_path
-from growrl.cli.tables import print_table, printable
+from growrl.cli.parsing import Parser
+from growrl.cli.tables import print_table
+from growrl.files import as_path
 from growrl.format.graph import member
 from growrl.format.policy import PolicyFile, read_policy
 from growrl.format.summary import LayerSummary
 from growrl.runs.folder import policy_path
+from growrl.runs.wording import format_return, printable
 
 _COLUMNS = ["layer", "kind", "weight", "dendrites", "masked", "parameters", "multiply-adds"]
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("policy", type=user_path, help="a policy file, or a run folder")
+    parser.add_argument("policy", type=as_path, help="a policy file, or a run folder")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -9,15 +9,15 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from growrl.errors import GrowrlError, unknown
+from growrl.errors import GrowrlError
+from growrl.files import as_path
 from growrl.options import Options, clean_key
 
-_SETTING = "setting:"  # marks the entries of a namespace that are settings
+SETTING = "setting:"  # marks the entries of a namespace that are settings
 _YES_OR_NO = ("true", "false", "yes", "no", "on", "off", "1", "0")
 
 
@@ -50,11 +50,11 @@ class Parser(argparse.ArgumentParser):
                 raise GrowrlError(f"{flag} takes no value. Write {flag} or --no-{flag[2:]}.")
         return self.parse_args(words)
 
+    def _get_value(self, action: argparse.Action, text: str) -> Any:
+        """Argparse's own would replace the message of a `GrowrlError`."""
+        return action.type(text) if callable(action.type) else text
+
     def error(self, message: str) -> NoReturn:
-        if match := re.match(
-            r"argument (\S+): invalid choice: '(.*)' \(choose from (.*)\)", message
-        ):
-            raise unknown(f"value for {match[1]}", match[2], re.findall(r"[\w-]+", match[3]))
         message = message.strip()
         message += "" if message.endswith((".", "?")) else "."
         raise GrowrlError(f"{message[0].upper()}{message[1:]} See: {self.prog} --help")
@@ -81,42 +81,26 @@ def add_settings(
             if kind is bool
             else {"metavar": _placeholder(name, kind)}
         )
-        destination = f"{_SETTING}{prefix}{name}"
+        destination = f"{SETTING}{prefix}{name}"
         group.add_argument(
             *flags, dest=destination, default=argparse.SUPPRESS, help=_help(field), **how
         )
 
 
-def add_switch(parser: Parser, *flags: str, setting: str, value: object, help: str) -> None:
-    """Give `parser` a flag that stands for one value of `setting`."""
-    parser.add_argument(
-        *flags,
-        dest=f"{_SETTING}{setting}",
-        action="store_const",
-        const=value,
-        default=argparse.SUPPRESS,
-        help=help,
-    )
+def add_output(parser: Parser, help: str) -> None:
+    """Give `parser` the `--out` of a command that writes one file."""
+    parser.add_argument("-o", "--out", type=as_path, required=True, metavar="FILE", help=help)
+    parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that flags gave, nested as in a settings file."""
     given: dict[str, Any] = {}
     for key, value in vars(arguments).items():
-        if key.startswith(_SETTING):
-            table, _, name = key.removeprefix(_SETTING).rpartition(".")
+        if key.startswith(SETTING):
+            table, _, name = key.removeprefix(SETTING).rpartition(".")
             (given.setdefault(table, {}) if table else given)[name] = value
     return given
-
-
-def user_path(text: str) -> Path:
-    """A path argument. Shells leave the `~` in `--out=~/runs` and in quotes as it is."""
-    if not text.strip():
-        raise argparse.ArgumentTypeError("the path is empty")
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:  # no user has that name, so it is a file's
-        return Path(text)
 
 
 def _clean_flag(word: str) -> str:

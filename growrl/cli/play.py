@@ -7,9 +7,8 @@ from pydantic import Field
 
 from growrl.agents.recording import record_episode
 from growrl.agents.seeds import EpisodeSeeds
-from growrl.cli.output import add_output, check_output
-from growrl.cli.parsing import Parser, add_settings, given_settings, user_path
-from growrl.files import write_atomically
+from growrl.cli.parsing import Parser, add_output, add_settings, given_settings
+from growrl.files import as_path, check_output, write_atomically
 from growrl.options import Count, Options
 from growrl.runs.folder import policy_path
 from growrl.runs.scoring import open_environment, protocol_for
@@ -30,14 +29,14 @@ class Playback(Options):
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("policy", type=user_path, help="a policy file, or a run folder")
+    parser.add_argument("policy", type=as_path, help="a policy file, or a run folder")
     add_output(parser, "the GIF to write")
     add_settings(parser, Playback)
 
 
 def run(arguments: argparse.Namespace) -> None:
     playback = Playback(**given_settings(arguments))
-    check_output(arguments, (".gif",))
+    check_output(arguments.out, (".gif",), arguments.overwrite)
     path = policy_path(arguments.policy)
     policy = load_policy(path)
     given = playback.model_dump(include={"env", "seed"}, exclude_none=True)

@@ -6,14 +6,13 @@ Run it again to go on: what is done is skipped, and what was cut short resumes.
 import argparse
 from collections.abc import Iterator
 
-from growrl.cli.parsing import Parser
-from growrl.cli.study import add_study_flags, conclude, prepare, running
+from growrl.cli.parsing import Parser, given_settings
+from growrl.cli.study import add_study_flags
 from growrl.cli.tables import print_table
-from growrl.errors import within
+from growrl.runs.wording import counted
 from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
-from growrl.studies.report.wording import counted
-from growrl.studies.spec import read_sweep
+from growrl.studies.launch import Execution, plan_sweep, sweep
 from growrl.studies.sweep import Sweep
 
 
@@ -22,17 +21,13 @@ def configure(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder, spec = prepare(arguments), read_sweep(arguments.study)
-    with within(arguments.study):
-        sweep = Sweep(spec, local=arguments.cluster is None)
-    folder.require_kind(tuning=False)
+    given = given_settings(arguments)
     if arguments.dry_run:
-        _list_runs(sweep, folder)
-        return
-    with running(arguments, folder) as runner:
-        folder.keep_source(arguments.study)
-        runner.drive(lambda: sweep.run(runner))
-    conclude(folder, sweep.manifest)
+        folder = StudyFolder.of(arguments.study, arguments.out)
+        local = Execution(**given).cluster is None
+        _list_runs(plan_sweep(arguments.study, folder, local=local), folder)
+    else:
+        sweep(arguments.study, out=arguments.out, **given)
 
 
 def _missing_trunks(job: Job, folder: StudyFolder) -> Iterator[str]:
@@ -41,9 +36,9 @@ def _missing_trunks(job: Job, folder: StudyFolder) -> Iterator[str]:
         yield job.key
 
 
-def _list_runs(sweep: Sweep, folder: StudyFolder) -> None:
+def _list_runs(planned: Sweep, folder: StudyFolder) -> None:
     rows, left, waiting = [], {}, 0
-    listing, needed = sweep.listing(), set[str]()
+    listing, needed = planned.listing(), set[str]()
     for _, job in listing:
         if job and not job.stop_at:
             needed.update(_missing_trunks(job, folder))

@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-
-def printable(text: object) -> str:
-    """Text from a file, without the control characters that a terminal would act on."""
-    return "".join(character if character.isprintable() else "?" for character in str(text))
+from growrl.runs.wording import printable
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int = 1) -> None:

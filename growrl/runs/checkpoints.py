@@ -13,15 +13,11 @@ _KIND = "checkpoint"
 _KEPT = 2  # the one before the latest stands in if the latest is damaged
 
 
-def save_checkpoint(folder: RunFolder, frame: int, state: dict[str, Any], keep_all: bool) -> Path:
+def save_checkpoint(folder: RunFolder, frame: int, state: dict[str, Any], keep_all: bool) -> None:
     """Write the checkpoint of `frame`. Older ones go only after it is whole on the disk."""
-    path = folder.checkpoint_at(frame)
-    save_tree(path, state, kind=_KIND, version=FORMAT)
+    save_tree(folder.checkpoint_at(frame), state, kind=_KIND, version=FORMAT)
     if not keep_all:
-        earlier = [old for at, old in folder.checkpoints().items() if at <= frame]
-        for old in earlier[:-_KEPT]:
-            old.unlink()
-    return path
+        folder.thin_checkpoints(_KEPT, up_to=frame)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

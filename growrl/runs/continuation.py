@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from growrl.errors import GrowrlError
+from growrl.errors import SettingError, within
+from growrl.plugins import with_objects
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import merge, resolve
 from growrl.runs.settings import Settings
+from growrl.runs.toml_files import read_settings
 
 # These say where and for how long a run goes on, not what it does.
 _FREE_ON_RESUME = (
@@ -25,25 +27,36 @@ _SET_BY_BUDGET = ("decay_start", "decay_end")
 _SET_BY_SPAN = ("validate_every", "validation_frames", "score_every")
 
 
+def stored_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    """Settings from a file, with the objects that are `given` again in place of their names."""
+    return Settings(**{key: with_objects(value, given.get(key)) for key, value in stored.items()})
+
+
 def resumed_settings(
-    folder: RunFolder, saved: Settings, frame: int, changes: Mapping[str, Any]
+    folder: RunFolder, stored: Mapping[str, Any], frame: int, changes: Mapping[str, Any]
 ) -> Settings:
     """The settings with which the run in `folder` goes on from its checkpoint of `frame`."""
+    saved = recorded = stored_settings(stored, changes)
     # config.toml is newer than the checkpoint when an extended run has not yet saved again.
-    recorded = folder.read_settings() if folder.config.exists() else saved
-    settings = Settings(**merge(recorded.model_dump(), changes))
-    for source, candidate in ((f"{folder.config}: ", recorded), ("", settings)):
-        for key, before in saved:
-            if key not in _FREE_ON_RESUME and getattr(candidate, key) != before:
-                value = "the run's own" if key == "schedule" else repr(before)
-                raise GrowrlError(
-                    f"{source}{key}: a resumed run keeps its settings, so this must stay {value}. "
-                    "To go on under other settings, branch with --from."
-                )
+    if folder.config.exists():
+        values = read_settings(folder.config)
+        with within(folder.config):
+            recorded = _unchanged(saved, stored_settings(values, changes))
+    settings = _unchanged(saved, Settings(**merge(recorded.model_dump(), changes)))
     if settings.frames < min(frame, saved.frames):  # PPO ends its last rollout, past the budget
-        raise GrowrlError(
-            f"frames: the run is at frame {frame:,}, and this is the total. Give at least that."
-        )
+        cause = f"the run is at frame {frame:,}, and this is the total."
+        raise SettingError("frames", cause, "Give at least that.")
+    return settings
+
+
+def _unchanged(saved: Settings, settings: Settings) -> Settings:
+    """Code is compared by its name, since a new process has new objects."""
+    now = settings.model_dump(mode="json")
+    for key, before in saved.model_dump(mode="json", exclude=set(_FREE_ON_RESUME)).items():
+        if now[key] != before:
+            value = "the run's own" if key == "schedule" else repr(before)
+            cause = f"a resumed run keeps its settings, so this must stay {value}."
+            raise SettingError(key, cause, "To go on under other settings, branch with --from.")
     return settings
 
 
@@ -56,17 +69,14 @@ def branched_settings(
         changes["frames"] = 2 * frame
         notice(f"The parent has used its budget, so the branch gets {frame:,} frames more.")
     asked = resolve(parent.model_dump(exclude={"schedule"}), changes, start=frame)
-    for key in _FIXED_IN_BRANCH:
-        if getattr(asked, key) != getattr(parent, key):
-            raise GrowrlError(
-                f"{key}: a branch keeps its parent's ({getattr(parent, key)!r}). "
-                "Leave it out, or start a new run."
-            )
+    now = asked.model_dump(mode="json")
+    for key, before in parent.model_dump(mode="json", include=set(_FIXED_IN_BRANCH)).items():
+        if now[key] != before:
+            cause = f"a branch keeps its parent's ({before!r})."
+            raise SettingError(key, cause, "Leave it out, or start a new run.")
     if asked.frames <= frame:
-        raise GrowrlError(
-            f"frames: the checkpoint is at frame {frame:,}, and this is the total. Give more, or "
-            "branch from an earlier file in the parent's checkpoint folder."
-        )
+        cause = f"the checkpoint is at frame {frame:,}, and this is the total."
+        raise SettingError("frames", cause, "Give more, or branch from an earlier checkpoint file.")
     # What the parent derived is derived again, for the new strategy and the frames that are left.
     inherited = parent.model_dump(
         exclude=set(_SET_BY_BUDGET if asked.frames != parent.frames else ())

@@ -9,7 +9,7 @@ from growrl.files import write_atomically
 from growrl.format.encoding import read_precision
 from growrl.format.policy import PolicyFile, policy_bytes, read_policy
 from growrl.policies.onnx_file import onnx_bytes, open_session
-from growrl.runs.scoring import Score, open_environment, score_actions, score_policy
+from growrl.runs.scoring import PolicyEvaluation, evaluate, open_environment, score_actions
 from growrl.runtime import load_policy
 
 
@@ -19,7 +19,7 @@ class Version:
 
     policy: PolicyFile
     size: int
-    score: Score | None
+    score: PolicyEvaluation | None
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ def convert(source: Path, out: Path, dtype: str, **given: Any) -> Conversion:
     encode = onnx_bytes if is_onnx else policy_bytes
     data, skip_reason = encode(new), _skip_reason(original, given)
     # The original is scored first, so that a mistake in the test shows before anything is written.
-    before = None if skip_reason else score_policy(source, **given)
+    before = None if skip_reason else evaluate(source, **given)
     write_atomically(out, data)
     after = None
     if before is not None:
-        after = _score_onnx(out, source, before) if is_onnx else score_policy(out, **given)
+        after = _score_onnx(out, source, before) if is_onnx else evaluate(out, **given)
         write_atomically(out, encode(replace(new, info=new.info | after.as_info())))
     written = Version(new, out.stat().st_size, after)
     return Conversion(Version(original, size, before), written, skip_reason)
@@ -64,7 +64,7 @@ def _skip_reason(policy: PolicyFile, given: dict[str, Any]) -> str | None:
     return None
 
 
-def _score_onnx(path: Path, source: Path, original: Score) -> Score:
+def _score_onnx(path: Path, source: Path, original: PolicyEvaluation) -> PolicyEvaluation:
     session = open_session(path.read_bytes())
     with closing(open_environment(load_policy(source), source, original.protocol)) as env:
         return score_actions(lambda x: int(session([x[None]])[0].argmax()), env, original.protocol)

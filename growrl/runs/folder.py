@@ -1,6 +1,7 @@
 """Where a run keeps its files, and the lock that gives them one writer."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from growrl.errors import GrowrlError, within
-from growrl.files import write_atomically
+from growrl.errors import GrowrlError
+from growrl.files import PathLike, as_path, write_atomically
 from growrl.runs.settings import Settings
-from growrl.runs.toml_files import dump_settings, read_settings
+from growrl.runs.toml_files import dump_settings
 
 
 class RunFolder:
@@ -97,10 +98,11 @@ class RunFolder:
         finally:
             lock.release()
 
-    def read_settings(self) -> Settings:
-        values = read_settings(self.config)
-        with within(self.config):
-            return Settings(**values)
+    def thin_checkpoints(self, keep: int, up_to: float = math.inf) -> None:
+        """Of the checkpoints `up_to` a frame, delete all but the newest. Each holds a replay."""
+        earlier = [path for frame, path in self.checkpoints().items() if frame <= up_to]
+        for path in earlier[::-1][keep:]:
+            path.unlink()
 
     def write_settings(self, settings: Settings, branched_at: int | None) -> None:
         comment = "Every setting of this run. `growrl train --config` on this file repeats it."
@@ -118,8 +120,9 @@ class RunFolder:
         return summary if isinstance(summary, dict) else None
 
 
-def policy_path(path: Path) -> Path:
-    """`path` if it is a file, or the policy of the run folder that it names."""
+def policy_path(source: PathLike) -> Path:
+    """`source` if it is a file, or the policy of the run folder that it names."""
+    path = as_path(source)
     if not path.is_dir():
         return path
     folder = RunFolder(path)

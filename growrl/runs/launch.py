@@ -4,30 +4,27 @@ Each checks everything that it can before it writes a file.
 """
 
 import errno
-import math
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from growrl import surgery
 from growrl.agents.agent import DivergedError
-from growrl.agents.atari import is_atari
 from growrl.agents.layers import as_policy
-from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
-from growrl.runs.assembly import Parts, assemble, isolated_torch
+from growrl.errors import GrowrlError, PluginError, SettingError, StoppedByPluginError, StoppedError
+from growrl.plugins import name_of
+from growrl.runs.assembly import assemble, isolated_torch
 from growrl.runs.checkpoints import load_checkpoint, load_newest
-from growrl.runs.continuation import branched_settings, resumed_settings
+from growrl.runs.continuation import branched_settings, resumed_settings, stored_settings
+from growrl.runs.counters import RunCounters
 from growrl.runs.folder import RunFolder
-from growrl.runs.logs import Logs, rewind_logs
+from growrl.runs.logs import rewind_logs
 from growrl.runs.observer import Observer
-from growrl.runs.results import write_results
-from growrl.runs.run import Run, restore
+from growrl.runs.recipes import merge
+from growrl.runs.run import Run, budget_flag, restore
 from growrl.runs.settings import Settings
-from growrl.runs.tally import Tally
 
 _SILENT = Observer()
 _BUDGETS = ("frames", "episodes")
@@ -43,9 +40,9 @@ def start(
         closing(assemble(settings)) as parts,
         _claimed(folder, overwrite),
     ):
-        tally = Tally(surgery.count_parameters(as_policy(parts.net)))
-        opening = {"kind": "start", "reason": f"{settings.network} on {settings.env}"}
-        return _drive(settings, parts, tally, folder, observer, opening)
+        counters = RunCounters(surgery.count_parameters(as_policy(parts.net)))
+        opening = {"kind": "start", "reason": f"{name_of(settings.network)} on {settings.env}"}
+        return Run(settings, parts, counters, folder, observer).finish(opening)
 
 
 def resume(
@@ -57,27 +54,23 @@ def resume(
     with folder.locked(), _explained(folder):
         state = load_newest(folder, observer.notice)
         frame = state["tally"]["frame"]
-        settings = resumed_settings(folder, Settings(**state["settings"]), frame, changes or {})
+        settings = resumed_settings(folder, state["settings"], frame, merge(changes or {}))
         summary = folder.read_summary()
         ended = all(getattr(settings, key) == state["settings"][key] for key in _BUDGETS)
         if summary and ended and summary.get("frames") == frame and folder.policy.exists():
-            flag = "--episodes" if _out_of_episodes(settings, summary["episodes"]) else "--frames"
+            flag = budget_flag(settings, summary["episodes"])
             observer.notice(f"This run has finished. To extend it, add {flag} with a new total.")
             return summary
         with isolated_torch(settings), closing(assemble(settings)) as parts:
-            tally = restore(parts, state, settings)
+            counters = restore(parts, state, settings)
             played = parts.agent.episodes
-            if (settings.episodes or math.inf) < min(
-                played, state["settings"]["episodes"] or played
-            ):
-                raise GrowrlError(
-                    f"episodes: the run has played {played:,}, and this is the total. "
-                    "Give at least that."
-                )
+            if (settings.episodes or played) < min(played, state["settings"]["episodes"] or played):
+                cause = f"the run has played {played:,}, and this is the total."
+                raise SettingError("episodes", cause, "Give at least that.")
             folder.summary.unlink(missing_ok=True)
             _rewind(folder, state, folder, observer)
             del state
-            return _drive(settings, parts, tally, folder, observer, None)
+            return Run(settings, parts, counters, folder, observer).finish()
 
 
 def branch(
@@ -97,71 +90,21 @@ def branch(
         raise GrowrlError(f"A branch cannot replace its parent in {out}. Give another --out.")
     state = load_checkpoint(source) if source.is_file() else load_newest(origin, observer.notice)
     frame, folder = state["tally"]["frame"], RunFolder(out)
-    inherited = Settings(**state["settings"])
+    changes, stored = merge(changes), state["settings"]
+    # What the branch replaces of its parent's schedule need not be at hand.
+    replaced = stored["schedule"] if "strategy" in changes else changes.get("schedule", {})
+    schedule = {key: value for key, value in stored["schedule"].items() if key not in replaced}
+    inherited = stored_settings(stored | {"schedule": schedule}, changes)
     settings = branched_settings(inherited, frame, changes, observer.notice)
     with isolated_torch(settings), closing(assemble(settings)) as parts:
-        tally = restore(parts, state, settings, new_plan=True)
-        tally.branched_at = frame
+        counters = restore(parts, state, settings, new_plan=True)
+        counters.branched_at = frame
         with _claimed(folder, overwrite):
             _rewind(origin, state, folder, observer)
             del state
             reason = f"strategy {settings.strategy} takes over from {inherited.strategy}"
             opening = {"kind": "branch", "reason": reason}
-            return _drive(settings, parts, tally, folder, observer, opening)
-
-
-def _drive(
-    settings: Settings,
-    parts: Parts,
-    tally: Tally,
-    folder: RunFolder,
-    observer: Observer,
-    opening: Mapping[str, Any] | None,
-) -> dict[str, Any]:
-    observer.started(folder.path, settings, parts.backend, parts.backend_reason)
-    if opening and settings.recipe == "mlp" and is_atari(settings.env):
-        observer.notice("The mlp recipe is for classic control. For Atari, add --recipe atari.")
-    with closing(Logs(folder)) as logs:
-        run = Run(settings, parts, tally, folder, logs, observer)
-        if opening:
-            run.record(opening)
-            run.checkpoint()
-        folder.write_settings(settings, tally.branched_at)
-        run.train()
-        best = _best_policy(settings, parts, folder, observer)
-        run.record_playoffs()
-    observer.testing(settings.test_episodes)
-    return write_results(settings, parts, best, tally, folder)
-
-
-def _best_policy(
-    settings: Settings, parts: Parts, folder: RunFolder, observer: Observer
-) -> nn.Module:
-    """The network to export. `observer` hears of what the budget left undone."""
-    agent, target = parts.agent, settings.schedule.target_parameters
-    flag = "--episodes" if _out_of_episodes(settings, agent.episodes) else "--frames"
-    more = f"growrl train --resume {shlex.quote(str(folder.path))} {flag} TOTAL"
-    try:
-        with agent.paused():
-            best = parts.tracker.best_network()
-    except GrowrlError:
-        if target is None:
-            raise
-        raise StoppedError(
-            f"The run ended at frame {agent.frame:,}, before any network met "
-            f"target_parameters ({target:,}), so there is no policy. Go on with: {more}"
-        ) from None
-    if parts.playoff.latest_wins(best, parts.net):
-        best = parts.net
-    if not agent.updates:
-        observer.notice(f"The run ended before its first update. To train on: {more}")
-    elif settings.schedule.plan and not parts.tracker.complete:
-        observer.notice(f"The run ended before its plan did. To train on: {more}")
-    return as_policy(best).cpu()
-
-
-def _out_of_episodes(settings: Settings, played: int) -> bool:
-    return played >= (settings.episodes or math.inf)
+            return Run(settings, parts, counters, folder, observer).finish(opening)
 
 
 def _rewind(source: RunFolder, state: Mapping[str, Any], to: RunFolder, observer: Observer) -> None:
@@ -189,8 +132,11 @@ def _explained(folder: RunFolder) -> Iterator[None]:
     again = f"growrl train --resume {path}"
     try:
         yield
-    except InterruptedWorkError as stop:
-        raise InterruptedWorkError(f"{stop}, with a checkpoint. Go on with: {again}") from None
+    except PluginError as error:
+        if not folder.checkpoints():
+            raise
+        outcome = f"{_intact(folder)} Mend it, then go on with: {again}"
+        raise StoppedByPluginError(error.plugin, error.fault, outcome) from error.__cause__
     except DivergedError as error:
         raise StoppedError(
             f"{error}. {_intact(folder)} To go on from it at a lower rate: "

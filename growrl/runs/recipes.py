@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from growrl.agents.names import environment_id, is_minatar, looks_like_atari
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, SettingError
 from growrl.options import clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings
 from growrl.runs.strategies import strategy_settings, student_schedule
+from growrl.tracking.schedule import Schedule
 
 RECIPES: dict[Recipe, dict[str, Any]] = {
     "reference": {},
@@ -98,9 +99,12 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in map(clean_keys, layers):
         if "schedule" in layer:
-            if not isinstance(layer["schedule"], Mapping):
-                raise GrowrlError("schedule: it must be a table. Put its keys under [schedule].")
-            layer["schedule"] = {**merged.get("schedule", {}), **clean_keys(layer["schedule"])}
+            schedule = layer["schedule"]
+            if isinstance(schedule, Schedule):  # what it leaves unset is still scaled to the run
+                schedule = schedule.model_dump(exclude_unset=True)
+            if not isinstance(schedule, Mapping):
+                raise SettingError("schedule", "it must be a table. Put its keys under [schedule].")
+            layer["schedule"] = {**merged.get("schedule", {}), **clean_keys(schedule)}
         merged |= layer
     return merged
 

@@ -20,12 +20,12 @@ from growrl.files import write_atomically
 from growrl.format.policy import read_policy
 from growrl.policies import export
 from growrl.runs.assembly import Parts
+from growrl.runs.counters import RunCounters
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import training_return
 from growrl.runs.plot import plot_curves
-from growrl.runs.scoring import Protocol, Score, score_actions
+from growrl.runs.scoring import PolicyEvaluation, Protocol, score_actions
 from growrl.runs.settings import Settings
-from growrl.runs.tally import Tally
 from growrl.runs.toml_files import FORMAT
 from growrl.runtime import load_policy
 
@@ -33,41 +33,36 @@ _LIBRARIES = ("torch", "numpy", "numba", "gymnasium", "minatar", "torch-pruning"
 
 
 def write_results(
-    settings: Settings, parts: Parts, best: nn.Module, tally: Tally, folder: RunFolder
+    settings: Settings, parts: Parts, best: nn.Module, counters: RunCounters, folder: RunFolder
 ) -> dict[str, Any]:
     """Export `best`, test the file, and plot. Returns the summary."""
     frames, size = parts.agent.frame, surgery.size(best)
     info = {"actions": dimensions(parts.validation_env)[2], "frames": frames, "seed": settings.seed}
-    protocol = Protocol(
-        env=settings.env,
-        seed=settings.seed,
-        episodes=settings.test_episodes,
-        episode_limit=settings.episode_limit,
-        frame_skip=settings.frame_skip,
-    )
-    score = export_and_test(best, folder.policy, info, parts.validation_env, protocol)
-    seconds = tally.training_seconds
+    score = export_and_test(best, folder.policy, info, parts.validation_env, Protocol.of(settings))
+    seconds = counters.training_seconds
     summary = {
         "format": FORMAT,
-        **settings.model_dump(include={"env", "recipe", "network", "strategy", "seed"}),
+        **settings.model_dump(
+            mode="json", include={"env", "recipe", "network", "strategy", "seed"}
+        ),
         "frames": frames,
-        "branched_at": tally.branched_at,
+        "branched_at": counters.branched_at,
         "episodes": parts.agent.episodes,
-        "validation_frames": tally.validation_frames,
-        "start_parameters": tally.start_parameters,
+        "validation_frames": counters.validation_frames,
+        "start_parameters": counters.start_parameters,
         "parameters": size.parameters,
         "macs": size.macs,
         "policy_bytes": folder.policy.stat().st_size,
         "plan_complete": parts.tracker.complete,
-        "test_episodes": len(score.result.returns),
-        "test_return_mean": score.result.mean,
-        "test_return_sem": score.result.sem,
+        "test_episodes": len(score.returns),
+        "test_return_mean": score.mean,
+        "test_return_sem": score.sem,
         "train_return_mean": training_return(folder, frames),
-        "frames_per_second": tally.timed_frames / seconds if seconds else None,
+        "frames_per_second": counters.timed_frames / seconds if seconds else None,
         "seconds": {
             "training": seconds,
-            "validation": tally.validation_seconds,
-            "checkpoints": tally.checkpoint_seconds,
+            "validation": counters.validation_seconds,
+            "checkpoints": counters.checkpoint_seconds,
         },
         "backend": parts.backend,
         "device": settings.device,
@@ -81,7 +76,7 @@ def write_results(
 
 def export_and_test(
     net: nn.Module, path: Path, info: Mapping[str, Any], env: Environment, protocol: Protocol
-) -> Score:
+) -> PolicyEvaluation:
     """Write `net` to `path` with its test result.
 
     What plays the test is the exported form, so that the result holds for what users take away.

@@ -2,51 +2,81 @@
 
 import dataclasses
 import math
+import shlex
 import statistics
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
+from torch import nn
 
 from growrl import surgery
 from growrl.agents.agent import DivergedError
+from growrl.agents.atari import is_atari
 from growrl.agents.environments import reward_threshold
 from growrl.agents.episodes import Episode
 from growrl.agents.evaluation import evaluate
+from growrl.agents.layers import as_policy
 from growrl.agents.seeds import EpisodeSeeds
-from growrl.errors import InterruptedWorkError
+from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
+from growrl.plugins import name_of
 from growrl.runs.assembly import Parts
 from growrl.runs.checkpoints import save_checkpoint
+from growrl.runs.counters import RunCounters
 from growrl.runs.folder import RunFolder
 from growrl.runs.logs import Logs
-from growrl.runs.observer import Observer, Progress
+from growrl.runs.observer import Observer
+from growrl.runs.results import write_results
 from growrl.runs.settings import Settings
-from growrl.runs.tally import Tally
+from growrl.runs.wording import counted, format_return
 
 _STRIDE = 100  # frames between looks at the clock and the observer
 _CHART_EVERY = 1_000
 
 
+@dataclasses.dataclass
 class Run:
     """Drives `parts` from where they are to the end of the budget."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        parts: Parts,
-        tally: Tally,
-        folder: RunFolder,
-        logs: Logs,
-        observer: Observer,
-    ) -> None:
-        self.settings, self.parts, self.tally = settings, parts, tally
-        self._folder, self._logs, self._observer = folder, logs, observer
-        self._validation_seeds = EpisodeSeeds(settings.seed, "validation")
-        self._size = surgery.size(parts.net)
+    settings: Settings
+    parts: Parts
+    counters: RunCounters
+    folder: RunFolder
+    observer: Observer
+
+    def __post_init__(self) -> None:
+        self._logs = Logs(self.folder)
+        self._size = surgery.size(self.parts.net)
         self._saved_at = time.monotonic()
         self._warm = False
         self._speed: float | None = None
+        self._again = f"growrl train --resume {shlex.quote(str(self.folder.path))}"
+
+    def finish(self, opening: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Train, export and test. A new run has an `opening` event. Returns the summary."""
+        settings, parts, say = self.settings, self.parts, self.observer.say
+        say(
+            f"Training {name_of(settings.network)} on {settings.env} for {settings.frames:,} "
+            f"frames (recipe {settings.recipe}, strategy {settings.strategy}, seed {settings.seed})"
+        )
+        say(f"Backend: {parts.backend} ({parts.backend_reason})")
+        say(f"Folder: {self.folder.path}")
+        if opening and settings.recipe == "mlp" and is_atari(settings.env):
+            self.observer.notice(
+                "The mlp recipe is for classic control. For Atari, add --recipe atari."
+            )
+        with closing(self._logs):
+            if opening:
+                self.record(opening)
+                self.checkpoint()
+            self.folder.write_settings(settings, self.counters.branched_at)
+            self.train()
+            best = self._best_policy()
+            self.record_playoffs()
+        say(f"Testing the exported policy on {counted(settings.test_episodes, 'episode')}")
+        return write_results(settings, parts, best, self.counters, self.folder)
 
     def train(self) -> None:
         settings, agent = self.settings, self.parts.agent
@@ -60,10 +90,11 @@ class Run:
             if self._recycling_due(before):
                 with agent.paused():
                     self.parts.tracker._recycle()
-            self._observer.progressed(self._progress())
-            if self._observer.should_stop():
+            self.observer.progressed(agent.frame, settings.frames, self._status())
+            if self.observer.should_stop():
                 self.checkpoint()
-                raise InterruptedWorkError(f"Stopped at frame {agent.frame:,}")
+                stop = f"Stopped at frame {agent.frame:,}, with a checkpoint."
+                raise InterruptedWorkError(f"{stop} Go on with: {self._again}")
             if (
                 self._finished()
                 or _passed(before, agent.frame, settings.checkpoint_every)
@@ -75,40 +106,41 @@ class Run:
         """Log `event` with its frame. One validation's decisions each have a size of their own."""
         line = {"frame": self.parts.agent.frame, **self._state(), **event}
         self._logs.event(line)
-        self._observer.decided(line)
+        if line["kind"] != "start":
+            self.observer.say("frame {frame:,}: {kind}: {reason}".format(**line))
 
     def record_playoffs(self, state: Mapping[str, Any] | None = None) -> None:
         """Log the matches played, in `state` if the network has changed since."""
         matches = self.parts.playoff.unreported
         for match in matches:
             frames = match.best.frames + match.latest.frames
-            self.tally.validation_frames += frames
+            self.counters.validation_frames += frames
             event = {"kind": "playoff", "reason": str(match), "validation_frames": frames}
             self.record({**event, **(state or {})})
         matches.clear()
 
     def checkpoint(self) -> None:
         parts, began = self.parts, time.monotonic()
-        self.tally.frame = parts.agent.frame
+        self.counters.frame = parts.agent.frame
         with parts.agent.paused():
             self._require_finite_weights()
             state = {
                 "settings": self.settings.model_dump(mode="json"),
                 "tracker": parts.tracker.state_dict(),
                 "agent": parts.agent.state_dict(),
-                "tally": dataclasses.asdict(self.tally),
+                "tally": dataclasses.asdict(self.counters),
                 "generators": _generators(self.settings),
                 "logs": self._logs.positions(),
             }
-            save_checkpoint(self._folder, parts.agent.frame, state, self.settings.keep_checkpoints)
+            save_checkpoint(self.folder, parts.agent.frame, state, self.settings.keep_checkpoints)
         self._saved_at = time.monotonic()
-        self.tally.checkpoint_seconds += self._saved_at - began
+        self.counters.checkpoint_seconds += self._saved_at - began
 
     def _state(self) -> dict[str, Any]:
         return {"phase": self.parts.tracker.phase, "parameters": self._size.parameters}
 
     def _finished(self) -> bool:
-        settings, agent, score = self.settings, self.parts.agent, self.tally.validation_return
+        settings, agent, score = self.settings, self.parts.agent, self.counters.validation_return
         if agent.frame >= settings.frames or agent.episodes >= (settings.episodes or math.inf):
             return True
         if settings.schedule.plan and not self.parts.tracker.complete:
@@ -127,7 +159,7 @@ class Run:
 
     def _advance(self) -> bool:
         """Train up to the next frame at which anything is due. Returns whether a score is."""
-        settings, agent, tally = self.settings, self.parts.agent, self.tally
+        settings, agent, counters = self.settings, self.parts.agent, self.counters
         frame, episodes, updates = agent.frame, agent.episodes, agent.updates
         periods = (_STRIDE, settings.validate_every, settings.checkpoint_every)
         until = min(settings.frames, *(_next(frame, period) for period in periods))
@@ -137,8 +169,8 @@ class Run:
         ended = agent.advance(until, min(filter(None, stops), default=None))
         seconds = time.perf_counter() - began
         if self._warm:  # the stretch with a process's first update also loads or compiles kernels
-            tally.timed_frames += agent.frame - frame
-            tally.training_seconds += seconds
+            counters.timed_frames += agent.frame - frame
+            counters.training_seconds += seconds
             self._speed = (agent.frame - frame) / seconds
         self._warm |= agent.updates > updates
         for number, episode in enumerate(ended, episodes + 1):
@@ -151,14 +183,16 @@ class Run:
 
     def _count(self, number: int, episode: Episode) -> None:
         self._logs.episode(number, episode)
-        tally = self.tally
-        tally.uncharted_returns.append(episode.score)
-        earlier = episode.score if tally.smoothed_return is None else tally.smoothed_return
-        tally.smoothed_return = earlier + self.settings.score_smoothing * (episode.score - earlier)
+        counters = self.counters
+        counters.uncharted_returns.append(episode.score)
+        earlier = episode.score if counters.smoothed_return is None else counters.smoothed_return
+        counters.smoothed_return = earlier + self.settings.score_smoothing * (
+            episode.score - earlier
+        )
 
     def _chart(self) -> None:
         figures = self.parts.agent.take_statistics()
-        if returns := self.tally.uncharted_returns:
+        if returns := self.counters.uncharted_returns:
             figures["charts/episodic_return"] = statistics.fmean(returns)
             returns.clear()
         if self._speed:
@@ -169,7 +203,7 @@ class Run:
         """Give the tracker a score, and log the score and what the tracker made of it."""
         parts, began = self.parts, time.perf_counter()
         score, row = self._validate()
-        self.tally.validation_seconds += time.perf_counter() - began
+        self.counters.validation_seconds += time.perf_counter() - began
         before = self._state()
         with parts.agent.paused():
             self._require_finite_weights()
@@ -184,22 +218,22 @@ class Run:
 
     def _validate(self) -> tuple[float | list[float], dict[str, Any]]:
         """The score, and its cells of validations.csv."""
-        settings, tally = self.settings, self.tally
+        settings, counters = self.settings, self.counters
         if settings.score == "training":
-            assert tally.smoothed_return is not None  # a score is due only as an episode ends
+            assert counters.smoothed_return is not None  # a score is due only as an episode ends
             cells = {"return_sem": None, "episodes": 0, "validation_frames": 0}
-            return tally.smoothed_return, {"return_mean": tally.smoothed_return, **cells}
+            return counters.smoothed_return, {"return_mean": counters.smoothed_return, **cells}
         result = evaluate(
             self.parts.agent.act,
             self.parts.validation_env,
-            self._validation_seeds,
+            EpisodeSeeds(settings.seed, "validation"),
             settings.validation_episodes,
-            first=tally.validation_episodes,  # fresh episodes each time, so that noise averages out
+            first=counters.validation_episodes,  # fresh each time, so that noise averages out
             frame_allowance=settings.validation_frames,
         )
-        tally.validation_episodes += len(result.returns)
-        tally.validation_frames += result.frames
-        tally.validation_return = result.mean
+        counters.validation_episodes += len(result.returns)
+        counters.validation_frames += result.frames
+        counters.validation_return = result.mean
         cells = {"episodes": len(result.returns), "validation_frames": result.frames}
         return list(result.returns), {"return_mean": result.mean, "return_sem": result.sem, **cells}
 
@@ -209,21 +243,42 @@ class Run:
         row["macs"] = size.macs
         row["dormant"] = " ".join(f"{layer}={share:.3f}" for layer, share in dormant.items())
         self._logs.validation(row)
-        self._observer.validated(row)
+        score = format_return(row["return_mean"], row["return_sem"])
+        source = f"{row['episodes']} episodes" if row["episodes"] else "smoothed training return"
+        message = f"frame {frame:,}: score {score} ({source}), dormant {row['dormant']}"
+        self.observer.say(message, detail=True)
         figures = {f"dormant/{layer}": share for layer, share in dormant.items()}
         figures["eval/episodic_return"] = cells["return_mean"]
         figures |= {"size/parameters": size.parameters, "size/macs": size.macs}
         self._logs.scalars(frame, figures | {"phase/growth": phase == "growth"})
 
-    def _progress(self) -> Progress:
-        return Progress(
-            self.parts.agent.frame,
-            self.settings.frames,
-            self.parts.tracker.phase,
-            self._size.parameters,
-            self.tally.smoothed_return,
-            self.tally.validation_return,
-        )
+    def _status(self) -> str:
+        score = self.counters.validation_return
+        score = self.counters.smoothed_return if score is None else score
+        shown = "-" if score is None else f"{score:.1f}"
+        return f"{self.parts.tracker.phase}, {self._size.parameters:,} parameters, return {shown}"
+
+    def _best_policy(self) -> nn.Module:
+        """The network to export. The observer hears of what the budget left undone."""
+        parts, schedule = self.parts, self.settings.schedule
+        more = f"{self._again} {budget_flag(self.settings, parts.agent.episodes)} TOTAL"
+        try:
+            with parts.agent.paused():
+                best = parts.tracker.best_network()
+        except GrowrlError:
+            if (target := schedule.target_parameters) is None:
+                raise
+            raise StoppedError(
+                f"The run ended at frame {parts.agent.frame:,}, before any network met "
+                f"target_parameters ({target:,}), so there is no policy. Go on with: {more}"
+            ) from None
+        if parts.playoff.latest_wins(best, parts.net):
+            best = parts.net
+        if not parts.agent.updates:
+            self.observer.notice(f"The run ended before its first update. To train on: {more}")
+        elif schedule.plan and not parts.tracker.complete:
+            self.observer.notice(f"The run ended before its plan did. To train on: {more}")
+        return as_policy(best).cpu()
 
     def _require_finite_weights(self) -> None:
         if not all(weight.isfinite().all() for weight in self.parts.net.parameters()):
@@ -232,9 +287,14 @@ class Run:
             )
 
 
+def budget_flag(settings: Settings, episodes: int) -> str:
+    """The flag of the budget that has ended a run of so many `episodes`."""
+    return "--episodes" if episodes >= (settings.episodes or math.inf) else "--frames"
+
+
 def restore(
     parts: Parts, state: Mapping[str, Any], settings: Settings, *, new_plan: bool = False
-) -> Tally:
+) -> RunCounters:
     """Put `parts` and torch's generators where `Run.checkpoint` saw them."""
     with parts.agent.paused():
         parts.tracker.load_state_dict(state["tracker"], new_plan=new_plan)
@@ -242,7 +302,7 @@ def restore(
     torch.set_rng_state(state["generators"]["cpu"])
     if "cuda" in state["generators"] and settings.device != "cpu":
         torch.cuda.set_rng_state(state["generators"]["cuda"], settings.device)
-    return Tally(**state["tally"])
+    return RunCounters(**state["tally"])
 
 
 def _generators(settings: Settings) -> dict[str, torch.Tensor]:

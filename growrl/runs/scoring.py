@@ -5,16 +5,20 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
+from growrl.agents import evaluation
 from growrl.agents.environments import Environment, dimensions, make_environment
-from growrl.agents.evaluation import Act, Evaluation, evaluate, exploring
+from growrl.agents.evaluation import Act, Evaluation, exploring
 from growrl.agents.names import environment_id, short_name
 from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.errors import GrowrlError, within
+from growrl.files import PathLike, search_working_folder
 from growrl.options import Count, Options
+from growrl.runs.folder import policy_path
+from growrl.runs.settings import Settings
 from growrl.runtime import Policy, load_policy
 
 _CONDITIONS = ("episode_limit", "frame_skip")
@@ -36,21 +40,30 @@ class Protocol(Options):
     frame_skip: Count = Field(default=1, ge=1, le=100)
     """On Atari, emulator frames to an action (default: as in the policy's own test)."""
 
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """The test of a run."""
+        shared = settings.model_dump(include={"env", "seed", *_CONDITIONS})
+        return cls(episodes=settings.test_episodes, **shared)
+
+    def make_environment(self, render_mode: str | None = None) -> Environment:
+        return make_environment(self.env, self.episode_limit, render_mode, self.frame_skip)
+
 
 @dataclass(frozen=True)
-class Score:
+class PolicyEvaluation(Evaluation):
+    """The `returns` of a policy's test episodes, with their `mean` and its standard error `sem`."""
+
     protocol: Protocol
-    result: Evaluation
 
     def as_info(self) -> dict[str, Any]:
         """The entries of a policy's `info` from which `protocol_for` rebuilds this test."""
         protocol = self.protocol
         test = {"seed": protocol.seed, "episodes": protocol.episodes}
-        test_result = {"return_mean": self.result.mean, "return_sem": self.result.sem}
         return {
             "env": environment_id(protocol.env),
             **protocol.model_dump(include=set(_CONDITIONS), exclude_defaults=True),
-            "test": test | test_result,
+            "test": test | {"return_mean": self.mean, "return_sem": self.sem},
         }
 
 
@@ -83,7 +96,7 @@ def open_environment(
     policy: Policy, path: Path, protocol: Protocol, render_mode: str | None = None
 ) -> Environment:
     """The protocol's environment, checked to fit the policy in `path`."""
-    env = make_environment(protocol.env, protocol.episode_limit, render_mode, protocol.frame_skip)
+    env = protocol.make_environment(render_mode)
     shape, _, actions = dimensions(env)
     problem = None
     if tuple(policy.observation_shape) != shape:
@@ -98,20 +111,28 @@ def open_environment(
     return env
 
 
-def score_policy(path: Path, **given: Any) -> Score:
-    """Play the policy in `path` on its test episodes. `given` overrides `Protocol` settings."""
+def evaluate(source: PathLike, **settings: Any) -> PolicyEvaluation:
+    """Play a policy file, or a run folder's policy, on test episodes.
+
+    With no settings this repeats the test that the file records. They are `env`, `episodes`,
+    `seed`, `epsilon`, `episode_limit` and `frame_skip`, as in `growrl evaluate --help`.
+    """
+    search_working_folder()
+    path = policy_path(source)
     policy = load_policy(path)
-    protocol = protocol_for(policy, path, given)
+    protocol = protocol_for(policy, path, settings)
     with closing(open_environment(policy, path, protocol)) as env:
         return score_actions(policy.act, env, protocol)
 
 
-def score_actions(act: Act, env: Environment, protocol: Protocol) -> Score:
+def score_actions(act: Act, env: Environment, protocol: Protocol) -> PolicyEvaluation:
     """Play `act` on the protocol's test episodes, in `env`."""
     dice = random.Random(part_seed(protocol.seed, "test exploration"))
     explore = exploring(act, dimensions(env)[2], protocol.epsilon, dice)
-    seeds = EpisodeSeeds(protocol.seed, "test")
-    return Score(protocol, evaluate(explore, env, seeds, protocol.episodes))
+    played = evaluation.evaluate(
+        explore, env, EpisodeSeeds(protocol.seed, "test"), protocol.episodes
+    )
+    return PolicyEvaluation(played.returns, played.frames, protocol)
 
 
 def _game(env: str) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from growrl.agents.names import environment_id, parse_network, short_name
+from growrl.errors import SettingError
 from growrl.options import Count, Options
 from growrl.plugins import plugin_setting
 from growrl.tracking.schedule import Schedule
@@ -27,6 +28,10 @@ def _device(name: str) -> str:
     return name
 
 
+def _network(given: Any) -> Any:
+    return given if callable(given) else str(parse_network(given))
+
+
 class Settings(Options):
     """One run. The defaults here are the `reference` recipe's; `recipes.resolve` fills the rest."""
 
@@ -34,7 +39,7 @@ class Settings(Options):
     """A MinAtar game (asterix, breakout, freeway, seaquest, space_invaders) or a Gymnasium id."""
     recipe: Recipe = "reference"
     """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
-    network: Annotated[str, AfterValidator(lambda name: str(parse_network(name)))] = "conv:16x128"
+    network: Annotated[Any, AfterValidator(_network), plugin_setting("network")[1]] = "conv:16x128"
     """The start: conv:16x128, conv:10-2x16, mlp:100, atari:32-64-64x384, module:factory."""
     action_values: Annotated[Any, *plugin_setting("function")] | None = None
     """A function from your network's outputs to action values, as module:name (C51, quantiles)."""
@@ -194,27 +199,33 @@ class Settings(Options):
     def _check_together(self) -> Self:
         for key, value in WITHOUT_REPLAY.items():
             if not self.replay and getattr(self, key) != value:
-                raise ValueError(f"{key}: without replay it can only be {value}. Remove it")
+                raise SettingError(key, f"without replay it can only be {value}. Remove it")
         for key in _DQN_SWITCHES if self.agent == "ppo" else ():
             if getattr(self, key):
-                raise ValueError(f"{key}: it is for DQN, and this agent is PPO. Turn it off")
+                raise SettingError(key, "it is for DQN, and this agent is PPO. Turn it off")
         for key in ("replay", "target_network") if self.agent == "ppo" else ():
             if not getattr(self, key):
-                raise ValueError(f"{key}: only DQN has one to turn off, and this is PPO. Remove it")
+                raise SettingError(key, "only DQN has one to turn off, and this is PPO. Remove it")
         if self.agent == "ppo" and (self.learning_starts or not self.passes):
-            raise ValueError(
-                "agent: PPO needs passes above 0 and learning_starts 0. Use recipe ppo"
+            raise SettingError(
+                "agent", "PPO needs passes above 0 and learning_starts 0. Use recipe ppo"
             )
         if self.prioritized and (self.passes or not self.replay):
-            raise ValueError("prioritized: it needs replay, and no passes. Turn it off")
+            raise SettingError("prioritized", "it needs replay, and no passes. Turn it off")
         if self.recycle_every and not self.replay:
-            raise ValueError("recycle_every: without replay most units look dormant. Set it to 0")
+            raise SettingError(
+                "recycle_every", "without replay most units look dormant. Set it to 0"
+            )
         if self.centered and self.optimizer != "rmsprop":
-            raise ValueError("centered: only RMSprop is centred. Set the optimizer to rmsprop")
+            raise SettingError("centered", "only RMSprop is centred. Set the optimizer to rmsprop")
         if self.double_q and not self.target_network:
-            raise ValueError("double_q: it needs the target network. Turn it off, or the target on")
+            raise SettingError(
+                "double_q", "it needs the target network. Turn it off, or the target on"
+            )
         if self.decay_end < self.decay_start and self.decay_end:
-            raise ValueError(f"decay_end: it must be at least decay_start ({self.decay_start:,})")
+            raise SettingError(
+                "decay_end", f"it must be at least decay_start ({self.decay_start:,})"
+            )
         if self.schedule.mode != "max":
-            raise ValueError("schedule.mode: a run's score is a return, so it must be max")
+            raise SettingError("schedule.mode", "a run's score is a return, so it must be max")
         return self

@@ -15,8 +15,8 @@ from typing import Any
 from growrl import __version__
 from growrl.errors import GrowrlError, StoppedError, missing_extra
 from growrl.runs.folder import RunFolder
-from growrl.studies.folder import pack, thin_checkpoints, unpack
-from growrl.studies.work import Outcome, Task, perform
+from growrl.studies.folder import pack, unpack
+from growrl.studies.work import Outcome, RunRequest, perform
 from growrl.studies.workers import WorkerDiedError
 
 try:
@@ -73,7 +73,7 @@ class ClusterWorkers:
                     self._workers = len(self._client.nthreads())
         return max(self._workers, 1)  # a waiting task is what makes an adaptive cluster grow
 
-    def run(self, task: Task, pause_at: Callable[[int | None], bool]) -> Outcome:
+    def run(self, task: RunRequest, pause_at: Callable[[int | None], bool]) -> Outcome:
         run, name = RunFolder(task.out), f"{task.out.name}-{uuid.uuid4().hex[:8]}"
         if task.checkpoint and not run.checkpoints():
             files = pack(RunFolder(task.checkpoint.parent.parent))
@@ -98,7 +98,7 @@ class ClusterWorkers:
             future.release()
         unpack(files, run)
         if not task.settings["keep_checkpoints"]:
-            thin_checkpoints(run, keep=2)
+            run.thin_checkpoints(keep=2)
         return outcome  # type: ignore[no-any-return]
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class ClusterWorkers:
 
 
 def _leg(
-    task: Task, files: dict[str, bytes], version: str, topic: str, name: str
+    task: RunRequest, files: dict[str, bytes], version: str, topic: str, name: str
 ) -> tuple[Outcome, dict[str, bytes]]:
     """On a worker: one leg of `task`, in a folder of its own."""
     worker: Any = distributed.get_worker()
@@ -138,10 +138,8 @@ def _leg(
         return bool(now - began > task.settings["checkpoint_seconds"])
 
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
-        run, parent = RunFolder(Path(scratch, task.out.name)), RunFolder(Path(scratch, "parent"))
+        runs = Path(scratch, task.out.parent.name)
+        run, parent = RunFolder(runs / task.out.name), RunFolder(runs / "parent")
         unpack(files, parent if task.checkpoint else run)
         checkpoint = task.checkpoint and parent.checkpoint / task.checkpoint.name
-        outcome = perform(replace(task, out=run.path, checkpoint=checkpoint), pause_at)
-        if outcome.error:  # its advice names a folder, and the run is about to move home
-            outcome = replace(outcome, error=outcome.error.replace(str(run.path), str(task.out)))
-        return outcome, pack(run)
+        return perform(replace(task, out=run.path, checkpoint=checkpoint), pause_at), pack(run)

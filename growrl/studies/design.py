@@ -1,17 +1,18 @@
 """From a study's tables to jobs, and the check that each could start."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from growrl.errors import GrowrlError, within
+from growrl.agents.shapes import Sizer
+from growrl.errors import GrowrlError, SettingError, UnusedSettingWarning, within
+from growrl.options import part_of
 from growrl.runs.continuation import branched_settings
 from growrl.runs.recipes import merge, resolve
 from growrl.runs.settings import Settings
 from growrl.studies.jobs import Job
-from growrl.studies.shapes import Sizer
 from growrl.studies.spec import StudySpec
 
 _STATIC = {"strategy": "static", "schedule": {"plan": [], "target_parameters": None}}
@@ -57,10 +58,6 @@ class Design:
                 self._sizers[key] = Sizer(settings.env, dueling=settings.dueling)
         return self._sizers[key]
 
-    def dense_parameters(self, game: str) -> int:
-        settings = self.dense(game, 0).settings
-        return self.sizer(settings).parameters(settings.network)
-
     def layers(self, treatment: Treatment, game: str) -> dict[str, Any]:
         """Everything that the file says about `treatment` on `game`, as a settings file would."""
         spec = self.spec
@@ -69,7 +66,8 @@ class Design:
             return merge(given, treatment.settings)
         if "target_parameters" in merge(treatment.settings).get("schedule", {}):
             raise GrowrlError("size: it sets schedule.target_parameters. Give one of the two.")
-        target = max(1, int(treatment.size * self.dense_parameters(game) + 1e-6))
+        dense = self.dense(game, 0).settings
+        target = part_of(self.sizer(dense).parameters(dense.network), treatment.size)
         return merge(given, treatment.settings, {"schedule": {"target_parameters": target}})
 
     def dense(self, game: str, seed: int) -> Job:
@@ -101,20 +99,27 @@ class Design:
         changes = merge({"strategy": job.settings.strategy}, given)
         try:
             settings = branched_settings(dense.settings, treatment.branch_at, changes, print)
-        except GrowrlError as error:
-            cause = str(error).partition(" Leave it out")[0]
-            raise GrowrlError(f"{cause} Set it under [settings], or give branch_at = 0.") from None
+        except SettingError as error:
+            fix = "Set it under [settings], or give branch_at = 0."
+            raise SettingError(error.setting, error.cause, fix) from None
         return replace(job, settings=settings, origin=trunk, changes=changes)
 
     def check(self, settings: Settings) -> None:
         """Raise what a run with `settings` would raise as it starts."""
         from growrl.runs.assembly import assemble, isolated_torch
 
+        if '"__main__:' in settings.model_dump_json():
+            raise GrowrlError(
+                "workers cannot import code from a script or a notebook (__main__). "
+                "Move it to a module in the working folder, and name it as in ideas:mine."
+            )
         self.sizer(settings)
         # A cluster's workers may have devices that this machine lacks.
         settings = settings if self._local else settings.replace(device="cpu")
-        with isolated_torch(settings), closing(assemble(settings)):
-            pass
+        # Controls and trials share one schedule, so some of its settings are bound to go unused.
+        unused = warnings.catch_warnings(action="ignore", category=UnusedSettingWarning)
+        with unused, isolated_torch(settings):
+            assemble(settings).close()
 
 
 def _require_pause(settings: Settings, frame: int) -> None:

@@ -6,9 +6,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self
 
 from growrl.errors import GrowrlError
-from growrl.files import write_atomically
+from growrl.files import PathLike, as_path, write_atomically
 from growrl.runs.folder import RunFolder
 from growrl.studies.jobs import Job, agrees
 from growrl.studies.records import DamagedRecordError, Manifest, Result, read_record
@@ -29,6 +30,11 @@ class StudyFolder:
         self.owner = path / ".owner"
         self.winners = path / "winners"
         self.report = path / "report"
+
+    @classmethod
+    def of(cls, source: Path, out: PathLike | None) -> Self:
+        """The folder `out`, or else the default one for the study file `source`."""
+        return cls(Path("runs", source.stem) if out is None else as_path(out))
 
     def run(self, job: Job) -> RunFolder:
         return RunFolder(self.path / "runs" / job.key)
@@ -124,9 +130,3 @@ def unpack(files: dict[str, bytes], run: RunFolder) -> None:
         if not re.fullmatch(r"(\w+/)?\w[\w.-]*", name):
             raise GrowrlError(f"A worker sent {name!r}, which is no file of a run.")
         write_atomically(run.path / name, data)
-
-
-def thin_checkpoints(run: RunFolder, *, keep: int) -> None:
-    """Delete all but the newest `keep`. Each holds a replay, and a study has hundreds."""
-    for path in list(reversed(run.checkpoints().values()))[keep:]:
-        path.unlink()

@@ -76,7 +76,7 @@ class Entry(Record):
     error: str | None = None
 
 
-class Candidate(Record):
+class GridPoint(Record):
     """One point of a scratch control's grid."""
 
     arm: str
@@ -113,7 +113,7 @@ class Manifest(Versioned):
     baseline: str
     arms: list[ArmRecord]
     runs: list[Entry]
-    grid: list[Candidate] = []
+    grid: list[GridPoint] = []
     tuning: Tuning | None = None
 
 

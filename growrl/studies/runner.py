@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 import itertools
-import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,12 @@ from typing import Any, TypeVar
 
 from growrl.errors import InterruptedWorkError
 from growrl.files import write_atomically
-from growrl.studies.board import Board, StudyObserver
-from growrl.studies.folder import StudyFolder, pack, thin_checkpoints, unpack
+from growrl.runs.observer import Observer
+from growrl.studies.folder import StudyFolder, pack, unpack
 from growrl.studies.jobs import Job
+from growrl.studies.progress import StudyProgress
 from growrl.studies.records import Result, write_record
-from growrl.studies.work import Outcome, Task
+from growrl.studies.work import Outcome, RunRequest
 from growrl.studies.workers import WorkerDiedError, Workers
 
 Value = TypeVar("Value")
@@ -41,13 +41,12 @@ async def settle(work: Iterable[Awaitable[Value]]) -> list[Value]:
 class Runner:
     """Turns jobs into results. Its coroutines run under `drive`."""
 
-    def __init__(self, folder: StudyFolder, workers: Workers, observer: StudyObserver) -> None:
+    def __init__(self, folder: StudyFolder, workers: Workers, observer: Observer) -> None:
         self.folder, self.workers, self.observer = folder, workers, observer
-        self.board = Board()
+        self.progress = StudyProgress()
         self._stopping = threading.Event()
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = {}
-        self._errors: dict[str, str] = {}
         self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
         self._arrivals, self._busy = itertools.count(), 0
 
@@ -61,7 +60,7 @@ class Runner:
                 if self.observer.should_stop():
                     self._stopping.set()
                 self._admit()
-                self.observer.progressed(self.board.status())
+                self.observer.progressed(*self.progress.status())
             return task.result()
 
         try:
@@ -81,13 +80,13 @@ class Runner:
 
     def expect(self, job: Job) -> None:
         """Count `job`, and the trunks that it needs, towards the work that is left."""
-        if self.board.knows(job):
+        if self.progress.knows(job):
             return
         if self.folder.done(job):
-            self.board.close(job)
+            self.progress.close(job)
             return
         frame = self.folder.frame(job)
-        self.board.expect(job, frame)
+        self.progress.expect(job, frame)
         if job.origin and frame is None:
             self.expect(job.origin)
 
@@ -102,27 +101,26 @@ class Runner:
     async def advance(self, job: Job, until: int | None) -> None:
         """Take `job` to frame `until` at least, or to its end."""
         async with self._turns.setdefault(job.key, asyncio.Lock()):
-            if job.key in self._errors:
-                raise RunFailedError(self._errors[job.key])
+            if job.key in self.progress.failed:
+                raise RunFailedError(self.progress.failed[job.key])
             self.expect(job)
-            if job.key in self.board.done:
+            if job.key in self.progress.done:
                 return
             try:
                 await self._advance(job, until or job.stop_at)
             except RunFailedError as error:
-                self._errors[job.key] = str(error)
-                self.board.close(job, str(error))
-                self.observer.notice(f"FAILED {job.label}: {error}")
+                self.progress.close(job, str(error))
+                self.observer.say(f"FAILED {job.label}: {error}")
                 raise
         if job.stop_at:
-            self.board.close(job)
+            self.progress.close(job)
 
     def discard(self, job: Job) -> None:
         """Give up a paused job, and free its disk space."""
         in_use = self._turns.setdefault(job.key, asyncio.Lock()).locked()
-        if job.disposable and not in_use and job.key not in self.board.done:
-            thin_checkpoints(self.folder.run(job), keep=0)
-            self.board.forget(job)
+        if job.disposable and not in_use and job.key not in self.progress.done:
+            self.folder.run(job).thin_checkpoints(keep=0)
+            self.progress.forget(job)
 
     async def _advance(self, job: Job, until: int | None) -> None:
         if job.origin and self.folder.frame(job) is None:
@@ -131,18 +129,18 @@ class Runner:
             except RunFailedError as error:
                 raise RunFailedError(f"the dense run that it starts from failed: {error}") from None
         await self._wait_for_worker(job)
-        self.board.running.add(job.key)
+        self.progress.running.add(job.key)
         loop = asyncio.get_running_loop()
         try:
             result = await loop.run_in_executor(self._threads, self._work, job, until, loop)
         finally:
-            self.board.running.discard(job.key)
+            self.progress.running.discard(job.key)
             self._busy -= 1
             loop.call_later(0.01, self._admit)  # after whatever waited for this job has queued
         if result:
-            self.board.close(job)
+            self.progress.close(job)
             if not job.disposable:
-                self.observer.notice(
+                self.observer.say(
                     f"{job.label}: test return {result.summary.test_return_mean:.2f} with "
                     f"{result.summary.parameters:,} parameters"
                 )
@@ -152,7 +150,7 @@ class Runner:
 
         def pause_at(frame: int | None) -> bool:
             if frame is not None:
-                loop.call_soon_threadsafe(self.board.reach, job, frame)
+                loop.call_soon_threadsafe(self.progress.reach, job, frame)
             return self._stopping.is_set()
 
         self.check_stop()
@@ -167,16 +165,16 @@ class Runner:
                 if deaths == _LIVES:
                     raise RunFailedError(f"{error}, {_LIVES} times. Is memory short?") from None
                 message = f"{job.label}: {error}. It goes on from its last checkpoint."
-                loop.call_soon_threadsafe(self.observer.notice, message)
+                loop.call_soon_threadsafe(self.observer.say, message)
                 continue
             pause_at(self.folder.frame(job))
             if outcome.error or outcome.findings:
                 return self._conclude(job, outcome)
         if job.stop_at:
-            thin_checkpoints(self.folder.run(job), keep=1)
+            self.folder.run(job).thin_checkpoints(keep=1)
         return None
 
-    def _task(self, job: Job, until: int | None) -> Task:
+    def _task(self, job: Job, until: int | None) -> RunRequest:
         self.folder.prepare(job)
         run, checkpoint = self.folder.run(job), None
         if job.parent:
@@ -184,17 +182,15 @@ class Runner:
         elif job.origin and not run.checkpoints():
             unpack(pack(self.folder.run(job.origin)), run)
         settings, changes = job.settings.model_dump(mode="json"), dict(job.changes or {})
-        return Task(settings, run.path.absolute(), checkpoint, changes, until)
+        return RunRequest(settings, run.path.absolute(), checkpoint, changes, until)
 
     def _conclude(self, job: Job, outcome: Outcome) -> Result:
         run = self.folder.run(job)
         if outcome.findings is None:
-            # The message goes into study.json, which must not name the folder.
-            error = str(outcome.error).replace(f"{self.folder.path.absolute()}{os.sep}", "")
             if outcome.details is None:
-                raise RunFailedError(error)
+                raise RunFailedError(outcome.error)
             write_atomically(run.path / "error.txt", outcome.details.encode())
-            raise RunFailedError(f"{error} (traceback in runs/{job.key}/error.txt)")
+            raise RunFailedError(f"{outcome.error} (traceback in runs/{job.key}/error.txt)")
         if job.stop_at and self.folder.frame(job) != job.stop_at:
             end = outcome.findings["summary"]["frames"]
             raise RunFailedError(f"it ended at frame {end:,}. Lower branch_at.")
@@ -205,7 +201,7 @@ class Runner:
         write_record(self.folder.result_path(job.key), result)
         (run.path / "error.txt").unlink(missing_ok=True)
         if not job.settings.keep_checkpoints:
-            thin_checkpoints(run, keep=0 if job.disposable else 1)
+            run.thin_checkpoints(keep=0 if job.disposable else 1)
         return result
 
     async def _wait_for_worker(self, job: Job) -> None:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from growrl.agents.names import environment_id, parse_network, short_name
 from growrl.errors import GrowrlError, suggest, unknown, within
-from growrl.options import Count, Options, clean_key, clean_keys, parse_count
+from growrl.options import Count, Options, Share, clean_key, clean_keys, parse_count
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import read_settings
@@ -37,22 +37,6 @@ def read_seeds(value: Any, first: int = 0) -> tuple[int, ...]:
 
 def seeds_from(first: int) -> BeforeValidator:
     return BeforeValidator(lambda value: read_seeds(value, first))
-
-
-def read_share(value: Any) -> float:
-    """A share of a network's size, from "5%" or 0.05."""
-    text = str(value).strip().removesuffix("%").strip()
-    percent = str(value).strip().endswith("%")
-    if "," in text:
-        raise GrowrlError(f"{value!r} is ambiguous. Use a decimal point, as in '0.5%'")
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", text) or float(text) == 0:
-        raise GrowrlError(f"{value!r} is not a share above 0. Write it as in '5%' or 0.05")
-    if float(text) >= 1 and not percent:
-        raise GrowrlError(
-            f"{value!r} is ambiguous. Write a share as '{text}%', or a number of parameters as "
-            "schedule.target_parameters"
-        )
-    return float(text) / 100 if percent else float(text)
 
 
 def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -114,7 +98,6 @@ def _by_game(tables: Any) -> Any:
     return dict(zip(_distinct(tuple(map(_game, tables))), tables.values(), strict=True))
 
 
-Share = Annotated[float, BeforeValidator(read_share)]
 Layer = Annotated[dict[str, Any], BeforeValidator(_layer)]
 BranchFrame = Annotated[Count, Field(ge=0)]
 _Game = Annotated[str, AfterValidator(_game)]

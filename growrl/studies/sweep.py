@@ -11,7 +11,7 @@ from growrl.studies import controls
 from growrl.studies.arms import Arm, choose_baseline, plan_arms
 from growrl.studies.design import Design, Treatment
 from growrl.studies.jobs import Job
-from growrl.studies.records import Candidate, Entry, Manifest, Tuning, write_record
+from growrl.studies.records import Entry, GridPoint, Manifest, Tuning, write_record
 from growrl.studies.runner import RunFailedError, Runner, settle
 from growrl.studies.spec import SweepSpec
 
@@ -64,7 +64,7 @@ class Sweep:
         for (place, game, seed), job in self._jobs.items():
             if job is None:
                 frames = self._settings(self.arms[place], game).frames
-                runner.board.unplanned[place, game, seed] = (1, frames)
+                runner.progress.unplanned[place, game, seed] = (1, frames)
         plain = [cell for cell in self._jobs if self.arms[cell[0]].sized_as != "scratch"]
         await settle(
             [
@@ -132,7 +132,7 @@ class Sweep:
                 size = await self._final_size(runner, self.arms[place], game, seed)
                 job = self._known_job(place, game, seed, size)
             assert job is not None
-            runner.board.unplanned.pop(cell, None)
+            runner.progress.unplanned.pop(cell, None)
             if self._entries[cell].key is None:
                 self._entries[cell].key = job.key
                 self._save(runner)
@@ -181,16 +181,16 @@ class Sweep:
         points, jobs = self._grid(arm, game, size)
         scores: dict[int, float | None] = {}
         later = len(self._sequel(points, game))
-        runner.board.unplanned[arm.name, game] = (later, later * jobs[0][0].settings.frames)
+        runner.progress.unplanned[arm.name, game] = (later, later * jobs[0][0].settings.frames)
         best = await leader(self._opening(points))
-        runner.board.unplanned.pop((arm.name, game))
+        runner.progress.unplanned.pop((arm.name, game))
         best = await leader(range(len(points)) if best is None else _alike(points, best, "network"))
         if best is None:
             raise RunFailedError("every point of its grid failed")
         for place, score in sorted(scores.items()):
             where = {key: points[place].settings[key] for key in ("network", "learning_rate")}
             self.manifest.grid.append(
-                Candidate(
+                GridPoint(
                     arm=arm.name, game=game, validation_return=score, chosen=place == best, **where
                 )
             )
@@ -198,7 +198,7 @@ class Sweep:
         return points[best]
 
     def _fail(self, runner: Runner, cell: tuple[int, str, int], error: Exception) -> None:
-        runner.board.unplanned.pop(cell, None)
+        runner.progress.unplanned.pop(cell, None)
         self._entries[cell].error = str(error)
         self._save(runner)
 

@@ -1,6 +1,8 @@
 """What a worker does: take a run as far as it is asked to, and describe it if it ends."""
 
+import os
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,11 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
+from growrl.agents.evaluation import evaluate
+from growrl.agents.seeds import JUDGING_EPISODE, EpisodeSeeds
+from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, UnusedSettingWarning
+from growrl.files import search_working_folder
+from growrl.format.policy import read_policy
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_columns, read_events
-from growrl.runs.observer import Observer, Progress
+from growrl.runs.observer import Observer
+from growrl.runs.scoring import Protocol
 from growrl.runs.settings import Settings
+from growrl.runtime import load_policy
 from growrl.studies.jobs import HOUSEKEEPING
 
 _CURVE_POINTS = 50
@@ -21,7 +29,7 @@ _LAST_VALIDATIONS = 5
 
 
 @dataclass(frozen=True)
-class Task:
+class RunRequest:
     """Resume the run in `out`; failing that, branch off `checkpoint`; failing that, start."""
 
     settings: dict[str, Any]
@@ -45,28 +53,32 @@ class _Watcher(Observer):
     def __init__(self, until: int | None, pause_at: Callable[[int], bool]) -> None:
         self._until, self._pause_at, self._frame = until, pause_at, 0
 
-    def progressed(self, progress: Progress) -> None:
-        self._frame = progress.frame
+    def progressed(self, frame: int, frames: int, status: str) -> None:
+        self._frame = frame
 
     def should_stop(self) -> bool:
         return self._pause_at(self._frame) or self._frame >= (self._until or float("inf"))
 
 
-def perform(task: Task, pause_at: Callable[[int], bool]) -> Outcome:
+def perform(task: RunRequest, pause_at: Callable[[int], bool]) -> Outcome:
     """Work on `task`. `pause_at` hears each new frame count, and may ask for a pause."""
+    search_working_folder()
     try:
-        summary = _train(task, _Watcher(task.until, pause_at))
-        return Outcome(_findings(Settings(**task.settings), RunFolder(task.out), summary))
+        # Controls and trials share one schedule, so some of its settings are bound to go unused.
+        with warnings.catch_warnings(action="ignore", category=UnusedSettingWarning):
+            summary = _train(task, _Watcher(task.until, pause_at))
+            return Outcome(_findings(Settings(**task.settings), RunFolder(task.out), summary))
     except InterruptedWorkError:
         return Outcome()
-    except (GrowrlError, StoppedError) as error:
-        return Outcome(error=str(error))
     except (Exception, SystemExit) as error:  # from a user's network or environment, too
-        cause = str(error).partition("\n")[0]
-        return Outcome(error=f"{type(error).__name__}: {cause}", details=traceback.format_exc())
+        ours = isinstance(error, GrowrlError | StoppedError)
+        message = str(error) if ours else f"{type(error).__name__}: {error}".partition("\n")[0]
+        details = traceback.format_exc() if error.__cause__ or not ours else None
+        # The message goes into study.json, whose paths must start at the study folder.
+        return Outcome(None, message.replace(f"{task.out.parents[1]}{os.sep}", ""), details)
 
 
-def _train(task: Task, watcher: Observer) -> dict[str, Any]:
+def _train(task: RunRequest, watcher: Observer) -> dict[str, Any]:
     from growrl.runs import launch
 
     if RunFolder(task.out).checkpoints():
@@ -102,16 +114,8 @@ def _validate_policy(settings: Settings, run: RunFolder) -> float | None:
 
     The score by which it was picked would flatter it, and test episodes must choose nothing.
     """
-    from growrl.agents.environments import make_environment
-    from growrl.agents.evaluation import evaluate
-    from growrl.agents.seeds import JUDGING_EPISODE, EpisodeSeeds
-    from growrl.format.policy import read_policy
-    from growrl.runtime import load_policy
-
     if read_policy(run.policy).graph is None:
         return None
     act, seeds = load_policy(run.policy).act, EpisodeSeeds(settings.seed, "validation")
-    env = make_environment(settings.env, settings.episode_limit, frame_skip=settings.frame_skip)
-    with closing(env):
-        episodes = settings.validation_episodes
-        return evaluate(act, env, seeds, episodes, first=JUDGING_EPISODE).mean
+    with closing(Protocol.of(settings).make_environment()) as env:
+        return evaluate(act, env, seeds, settings.validation_episodes, first=JUDGING_EPISODE).mean

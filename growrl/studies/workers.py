@@ -6,13 +6,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Protocol
 
-from growrl.studies.work import Outcome, Task, perform
+from growrl.studies.work import Outcome, RunRequest, perform
 
 _NEWS_SECONDS = 0.2
 _PAUSE = "pause"
@@ -27,7 +28,7 @@ class Workers(Protocol):
     def capacity(self) -> int:
         """How many tasks may run at once, just now."""
 
-    def run(self, task: Task, pause_at: Callable[[int | None], bool]) -> Outcome:
+    def run(self, task: RunRequest, pause_at: Callable[[int | None], bool]) -> Outcome:
         """Block until `task` ends or pauses. Threads call this, up to `capacity` at once.
 
         `pause_at` is asked several times a second, with the run's frame if there is news of it.
@@ -37,25 +38,22 @@ class Workers(Protocol):
         """End all work at once."""
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 class LocalWorkers:
     """Processes that start when first needed, serve task after task, and are replaced if they die.
 
     `concurrent.futures` would fail every task when one process dies, and carries no progress.
     """
 
-    def __init__(self, count: int) -> None:
-        self._count, self._lock, self._closed = count, threading.Lock(), False
+    def __init__(self, count: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        self._count, self._lock, self._closed = count or cores or 1, threading.Lock(), False
         self._processes: dict[Connection, BaseProcess] = {}
         self._idle: list[Connection] = []
 
     def capacity(self) -> int:
         return self._count
 
-    def run(self, task: Task, pause_at: Callable[[int | None], bool]) -> Outcome:
+    def run(self, task: RunRequest, pause_at: Callable[[int | None], bool]) -> Outcome:
         pipe, asked = self._take(), False
         try:
             pipe.send(task)
@@ -95,7 +93,7 @@ class LocalWorkers:
                 context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs,))
-            with theirs:
+            with theirs, _apart_from_the_caller():
                 process.start()
             self._processes[ours] = process
             return ours
@@ -107,6 +105,20 @@ class LocalWorkers:
         process.join(timeout=5)
         process.kill()
         return process.exitcode
+
+
+@contextmanager
+def _apart_from_the_caller() -> Iterator[None]:
+    """A process started in here has one thread, and does not run the caller's script again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    unset = {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"} - os.environ.keys()
+    os.environ.update(dict.fromkeys(unset, "1"))
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        for name in unset:
+            del os.environ[name]
 
 
 def _serve(pipe: Connection) -> None:
@@ -129,5 +141,5 @@ def _serve(pipe: Connection) -> None:
 
     with suppress(EOFError, OSError):
         while not terminated.is_set():
-            if isinstance(task := pipe.recv(), Task):
+            if isinstance(task := pipe.recv(), RunRequest):
                 pipe.send(perform(task, pause_at))

@@ -9,10 +9,10 @@ from growrl.agents.environments import dimensions, make_environment
 from growrl.agents.episodes import EpisodeStream
 from growrl.agents.factory import build_network
 from growrl.agents.seeds import EpisodeSeeds
-from growrl.agents.shapes import build_student, shapes_within
 from growrl.agents.teaching import gather
 from growrl.cli import main
-from growrl.runs.scoring import score_policy
+from growrl.compression.students import build_student, shapes_within
+from growrl.runs.scoring import evaluate
 
 QUICK = ["--frames", "1500", "--rounds", "1", "--validation-episodes", "4"]
 
@@ -68,7 +68,7 @@ def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
     assert student.parameters <= 100 and 0.3 < taught.argmax(1).mean() < 0.7
     assert (taught.argmax(1) == learned.argmax(1)).mean() > 0.9
     assert np.abs(taught.max(1) - learned.max(1)).mean() < 0.1 < 3 < taught.mean()
-    assert score_policy(out).result.mean == student.info["test"]["return_mean"]
+    assert evaluate(out).mean == student.info["test"]["return_mean"]
 
     first = out.read_bytes()
     assert main([*words, *QUICK]) == 2 and "--overwrite" in capsys.readouterr().err

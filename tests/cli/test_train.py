@@ -10,6 +10,7 @@ from growrl.runs import launch
 from growrl.runs.folder import RunFolder
 from growrl.runs.settings import Settings
 from growrl.tracking.schedule import Schedule
+from tests.runs.helpers import recorded_settings
 
 SMALL = "--network conv:2x4 --frames 0.3k --test_episodes 4 --validate-every 50"
 
@@ -59,7 +60,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
 
 def test_the_short_flags_of_minatars_example(tmp_path, capsys):
     assert main(f"train -g breakout -o [red]run -v -a 0.001 -s -r -t {SMALL}".split()) == 0
-    settings = RunFolder(tmp_path / "[red]run").read_settings()
+    settings = recorded_settings(tmp_path / "[red]run")
     assert (settings.learning_rate, settings.keep_checkpoints) == (0.001, True)
     assert (settings.replay, settings.batch_size, settings.target_network) == (False, 1, False)
     printed = capsys.readouterr().out
@@ -87,7 +88,7 @@ def test_the_short_flags_of_minatars_example(tmp_path, capsys):
         ("train -g breakout --replay-capacity 1e13", "Lower the capacity"),
         ("train -g breakout --network conv:99999x999999", "narrower"),
         ("train -g breakout --network mlp:999999999x999999999x999999999", "narrower"),
-        ("train -g breakout --network no.such:thing", "cannot import 'no.such'"),
+        ("train -g breakout --network no.such:thing", "Cannot import 'no.such'"),
         ("train -g breakout --network tests.runs.networks:forgets_to_convert", "Convert the obs"),
         ("train -g CartPole-v1 --network conv:4x4", "mlp:100"),
         ("train -g breakout -a -1e-3", "learning_rate: '-1e-3' is not allowed. It must be greater"),
@@ -95,9 +96,9 @@ def test_the_short_flags_of_minatars_example(tmp_path, capsys):
         ("train -g breakout --double-q False", "Write --double-q or --no-double-q"),
         ("train -g CartPole-v1 --recipe ppo -r", "replay: only DQN"),
         ("train -g CartPole-v1 --recipe ppo -t", "target_network: only DQN"),
-        ("train -g breakout --network nets.py:make", "as in nets:make"),
-        ("train -g breakout --network ./my/nets:make", "as in nets:make"),
-        ("train -g breakout --network .nets:make", "package.module:factory"),
+        ("train -g breakout --network nets.py:make", "as in ideas:mine"),
+        ("train -g breakout --network ./my/nets:make", "as in ideas:mine"),
+        ("train -g breakout --network .nets:make", "package.module:name"),
         *(
             (f"train -g {module}:Mine-v0", "package.module:Name-v0")
             for module in ("", ".mine", "a:b", "mine.py", "./mine")

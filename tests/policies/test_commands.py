@@ -11,7 +11,7 @@ from PIL import Image
 import growrl
 from growrl.cli import main
 from growrl.format.policy import read_policy
-from growrl.runs.scoring import score_policy
+from growrl.runs.scoring import evaluate
 from tests.policies.helpers import FIXTURES, built_in
 from tests.surgery.zoo import ZOO
 
@@ -38,7 +38,7 @@ def test_export_scores_the_file_that_it_wrote(command, tmp_path):
     folder.mkdir()
     shutil.copy(POLICY, folder / "policy.safetensors")
     table = command("export", folder, "--out", out, "--dtype", "INT8", "--episodes", 20)
-    before, after = score_policy(POLICY, episodes=20).result, score_policy(out).result
+    before, after = evaluate(POLICY, episodes=20), evaluate(out)
     assert row(table, "test return") == [f"{r.mean:.2f} +/- {r.sem:.2f}" for r in (before, after)]
     assert row(table, "bytes") == [f"{file.stat().st_size:,}" for file in (POLICY, out)]
     assert row(table, "parameters") == [f"{read_policy(POLICY).parameters:,}"] * 2
@@ -47,7 +47,7 @@ def test_export_scores_the_file_that_it_wrote(command, tmp_path):
 
 
 def test_int8_keeps_97_percent_of_a_trained_policys_return():
-    exact, small = (score_policy(FIXTURES / f"{n}.safetensors").result for n in ("float32", "int8"))
+    exact, small = (evaluate(FIXTURES / f"{n}.safetensors") for n in ("float32", "int8"))
     assert exact.mean > 3 and small.mean >= 0.97 * exact.mean
 
 
@@ -142,7 +142,7 @@ def test_inspect_says_why_a_policy_needs_its_class(command, path):
 
 
 def test_play_draws_the_first_test_episode_large_and_with_its_score(command, tmp_path):
-    out, result = tmp_path / "game.gif", score_policy(POLICY, episodes=1).result
+    out, result = tmp_path / "game.gif", evaluate(POLICY, episodes=1)
     printed = command("play", POLICY, "--out", out)
     assert f"score {result.mean:g} in {result.frames} frames" in printed
     with Image.open(out) as gif:

@@ -8,6 +8,8 @@ from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
 from growrl.runs.observer import Observer
 from growrl.runs.recipes import resolve
+from growrl.runs.settings import Settings
+from growrl.runs.toml_files import read_settings
 
 # Growth is rolled back (no gain could be enough), and then the target forces a cut.
 TINY = {
@@ -40,6 +42,10 @@ def tiny(**changes):
     return resolve(TINY, changes)
 
 
+def recorded_settings(path):
+    return Settings(**read_settings(RunFolder(path).config))
+
+
 def kinds(path):
     return [event["kind"] for event in read_events(RunFolder(path))]
 
@@ -69,8 +75,8 @@ class Listener(Observer):
     def __init__(self, stop_at=None):
         self.notices, self.stop_at, self.frame = [], stop_at, 0
 
-    def progressed(self, progress):
-        self.frame = progress.frame
+    def progressed(self, frame, frames, status):
+        self.frame = frame
 
     def notice(self, message):
         self.notices.append(message)

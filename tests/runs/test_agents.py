@@ -7,7 +7,7 @@ from growrl.runs import launch
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_columns, read_events
 from growrl.runs.recipes import resolve
-from growrl.runs.scoring import score_policy
+from growrl.runs.scoring import evaluate
 from growrl.runtime import load_policy
 from tests.runs.helpers import Listener, board, outcome
 
@@ -58,7 +58,7 @@ def test_growth_pruning_resume_and_export(tmp_path, name):
     assert (
         summary["parameters"] <= settings.schedule.target_parameters < summary["start_parameters"]
     )
-    assert score_policy(folder.policy, env=settings.env).result.mean == summary["test_return_mean"]
+    assert evaluate(folder.policy, env=settings.env).mean == summary["test_return_mean"]
 
     with pytest.raises(InterruptedWorkError):
         launch.start(settings, tmp_path / "stopped", Listener(stop_at=100))

@@ -10,7 +10,7 @@ from growrl.cli import main
 from growrl.runs import launch
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
-from growrl.runs.scoring import score_policy
+from growrl.runs.scoring import evaluate
 from tests.runs.helpers import kinds
 
 STORED = RunFolder(Path(__file__).parents[1] / "fixtures" / "run-v1")
@@ -22,7 +22,7 @@ def folder(tmp_path):
 
 
 def test_its_policy_scores_what_its_summary_says(folder, capsys):
-    assert score_policy(folder.policy).result.mean == folder.read_summary()["test_return_mean"]
+    assert evaluate(folder.policy).mean == folder.read_summary()["test_return_mean"]
     assert main(["inspect", str(folder.path)]) == 0 and "485" in capsys.readouterr().out
 
 

@@ -9,8 +9,8 @@ from growrl.runs import launch
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_columns, read_events
 from growrl.runs.recipes import resolve
-from growrl.runs.scoring import score_policy
-from tests.runs.helpers import board, kinds, outcome, tiny
+from growrl.runs.scoring import evaluate
+from tests.runs.helpers import board, kinds, outcome, recorded_settings, tiny
 
 BRIEF = {"frames": 400, "test_episodes": 2, "episode_limit": 40}
 
@@ -18,7 +18,7 @@ BRIEF = {"frames": 400, "test_episodes": 2, "episode_limit": 40}
 def test_a_run_fills_its_folder(finished):
     folder = RunFolder(finished())
     summary = folder.read_summary()
-    assert folder.read_settings() == tiny(backend="fused")
+    assert recorded_settings(folder.path) == tiny(backend="fused")
     assert folder.curves.read_bytes().startswith(b"\x89PNG")
     assert (summary["frames"], summary["backend"]) == (1600, "fused")
     assert summary["parameters"] <= 1000 < summary["start_parameters"] == 2258
@@ -43,13 +43,13 @@ def test_a_run_fills_its_folder(finished):
 
 def test_the_exported_file_gives_the_summarys_return(finished):
     folder = RunFolder(finished())
-    summary, result = folder.read_summary(), score_policy(folder.policy).result
+    summary, result = folder.read_summary(), evaluate(folder.policy)
     assert (result.mean, result.sem) == (summary["test_return_mean"], summary["test_return_sem"])
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
 def test_a_seed_repeats_bit_for_bit_and_another_differs(finished, tmp_path, backend):
-    launch.start(RunFolder(finished(backend)).read_settings(), tmp_path / "same")
+    launch.start(recorded_settings(finished(backend)), tmp_path / "same")
     launch.start(tiny(backend=backend, seed=1), tmp_path / "other")
     first, other = outcome(finished(backend)), outcome(tmp_path / "other")
     assert outcome(tmp_path / "same") == first

@@ -5,6 +5,7 @@ from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import RECIPES, resolve
 from growrl.runs.strategies import PLANS
 from growrl.runs.toml_files import read_settings
+from tests.runs.helpers import recorded_settings
 
 CLEAN = """# é
 env = "space_invaders"
@@ -66,7 +67,7 @@ def test_config_toml_gives_the_same_settings_back(tmp_path, recipe, strategy, fr
     settings = resolve({"env": "asterix", "recipe": recipe, "strategy": strategy, "frames": frames})
     folder = RunFolder(tmp_path)
     folder.write_settings(settings, None)
-    assert folder.read_settings() == settings == resolve(read_settings(folder.config))
+    assert recorded_settings(folder.path) == settings == resolve(read_settings(folder.config))
 
 
 @pytest.mark.parametrize(

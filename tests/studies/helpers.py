@@ -88,9 +88,9 @@ class InlineWorkers:
 
 
 @contextmanager
-def _inline(workers):
+def inline(workers):
     with (
-        patch("growrl.cli.study.LocalWorkers", lambda _: workers),
+        patch("growrl.studies.launch.LocalWorkers", lambda _: workers),
         patch("growrl.runs.results.plot_curves"),  # it takes longer than a tiny run
     ):
         yield
@@ -107,7 +107,7 @@ def command(*words):
 def growrl(*words, hook=lambda task, frame: None):
     """Run `growrl WORDS` on an inline worker. `hook` hears of each frame count of each task."""
     workers = InlineWorkers(hook)
-    with _inline(workers):
+    with inline(workers):
         return command(*words)._replace(tasks=workers.tasks)
 
 

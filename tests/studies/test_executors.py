@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from growrl.errors import StoppedError
-from growrl.studies.work import Task
+from growrl.studies.work import RunRequest
 from tests.studies.helpers import (
     FIXED,
     MORTAL,
@@ -130,7 +130,7 @@ def test_on_dask(reference, out, tmp_path_factory):
             scheduler.kill()
             scheduler.wait()
             with pytest.raises(StoppedError, match="scheduler is gone"):
-                cluster.run(Task({}, out / "runs" / "new"), lambda _: False)
+                cluster.run(RunRequest({}, out / "runs" / "new"), lambda _: False)
     assert study("tune", here, text).status == 0
     assert manifest(there).tuning == manifest(here).tuning
     assert manifest(there).tuning.trials[0].state == "complete"

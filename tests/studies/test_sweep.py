@@ -5,8 +5,8 @@ import os
 import shutil
 import signal
 
-from growrl.studies.board import Board
 from growrl.studies.folder import StudyFolder
+from growrl.studies.progress import StudyProgress
 from growrl.studies.spec import read_sweep
 from growrl.studies.sweep import Sweep
 from tests.studies.helpers import (
@@ -180,16 +180,10 @@ def test_a_folder_in_use_or_of_a_later_release_is_left_alone(copy):
     assert (copy / "study.json").read_text() == later
 
 
-def test_time_left_is_frames_left_over_speed(swept, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(
-        "growrl.studies.board.time", type("Clock", (), {"monotonic": lambda: now[0]})
-    )
-    job, board = Sweep(read_sweep(swept[0] / "study.toml")).design.dense(GAME, 0), Board()
-    board.expect(job, None)  # frames 300 to 800
-    board.unplanned["later"] = (1, 500)
-    for now[0], frame in ((10.0, 400), (15.0, 500)):
-        board.reach(job, frame)
-        status = board.status()
-    assert (status.runs, status.share) == (2, 0.2)
-    assert (status.frames_per_second, status.seconds_left) == (20, 40)
+def test_progress_counts_the_frames_that_this_process_has_to_play(swept):
+    job = Sweep(read_sweep(swept[0] / "study.toml")).design.dense(GAME, 0)
+    progress = StudyProgress()
+    progress.expect(job, None)  # frames 300 to 800
+    progress.unplanned["later"] = (1, 500)
+    progress.reach(job, 500)
+    assert progress.status() == (200, 1000, "0/2 runs, waiting for a worker")

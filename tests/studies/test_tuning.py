@@ -16,8 +16,9 @@ from sqlalchemy import text as sql
 
 from growrl.studies.intervals import pareto_front
 from growrl.studies.records import Result
-from growrl.studies.tuning.ledger import Ledger
+from growrl.studies.tuning.plan import TuneOptions
 from growrl.studies.tuning.stopping import BelowMedian
+from growrl.studies.tuning.store import TrialStore
 from growrl.studies.tuning.winners import choose
 from tests.studies.helpers import (
     BRITTLE,
@@ -247,13 +248,15 @@ def test_a_killed_study_loses_no_trial_and_leaves_none_running(out):
 
 def test_only_a_silent_trial_of_another_process_is_taken_over():
     search = optuna.create_study()
-    theirs, ours = Ledger(search, "them", shared=True), Ledger(search, "us", shared=True)
+    theirs, ours = (
+        TrialStore(search, who, TuneOptions(trials=5, storage="shared")) for who in "ab"
+    )
     alive, silent = theirs.ask(), theirs.ask()
     rate = silent.suggest_float("rate", 0, 1)
     silent.set_user_attr("heartbeat", 0)
     ours.reclaim(starting=True)
     assert [trial.state for trial in ours.records()] == ["running", "interrupted", "waiting"]
-    assert (alive.number, ours.counted()) == (0, 1)
+    assert (alive.number, ours.left()) == (0, 4)
     assert ours.ask().suggest_float("rate", 0, 1) == rate
 
 

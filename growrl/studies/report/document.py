@@ -1,4 +1,4 @@
-"""A report's blocks, and their HTML and Markdown. All text is escaped here and nowhere else."""
+"""A report's blocks as Markdown, and the page made from that. All text is escaped here."""
 
 import base64
 import html
@@ -6,21 +6,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from markdown_it import MarkdownIt
+
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
        max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd }
-p, li { max-width: 52rem }
+p:not(:has(img)), li { max-width: 52rem }
 img { max-width: 100%; height: auto }
-figure { margin: 1.5rem 0 }
-figcaption { color: #555; font-size: .9rem; max-width: 52rem }
-.table { overflow-x: auto }
-table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .7rem; text-align: right; border-bottom: 1px solid #e4e4e4 }
+p:has(img) + p { color: #555; font-size: .9rem }
+table { display: block; overflow-x: auto; border-collapse: collapse; font-size: .9rem }
+th, td { padding: .3rem .7rem; text-align: left; border-bottom: 1px solid #e4e4e4 }
 th { border-bottom: 2px solid #999; vertical-align: bottom }
-td { white-space: nowrap }
-.text { text-align: left; white-space: normal }
-.cautions { background: #fff6e0; border-left: 4px solid #e69f00; padding: .6rem 1rem .6rem 2rem }
+td[style] { white-space: nowrap; font-variant-numeric: tabular-nums }
+ul { background: #fff6e0; border-left: 4px solid #e69f00; padding: .6rem 1rem .6rem 2rem }
 """
 
 
@@ -39,11 +38,8 @@ class Cautions:
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    text: Sequence[int] = (0,)
-    """The columns that hold words, and are set flush left."""
-
-    def is_text(self, column: int) -> bool:
-        return column in self.text or column - len(self.header) in self.text
+    text: int = 1
+    """So many of the first columns hold words, as does the last. Those are set flush left."""
 
 
 @dataclass(frozen=True)
@@ -58,57 +54,34 @@ Block = str | Heading | Cautions | Table | Picture
 
 def as_html(title: str, blocks: Sequence[Block]) -> str:
     """One page that needs no other file, and runs no script."""
-    body = "\n".join(map(_html, [Heading(title, 1), *blocks]))
+    body = MarkdownIt("js-default").render(as_markdown(title, blocks, embed=True))
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        f"<title>{html.escape(title)}</title>\n<style>{_STYLE}</style>\n{body}\n</html>\n"
+        f"<title>{html.escape(title)}</title>\n<style>{_STYLE}</style>\n{body}</html>\n"
     )
 
 
-def as_markdown(title: str, blocks: Sequence[Block]) -> str:
-    return "\n\n".join(map(_markdown, [Heading(title, 1), *blocks])) + "\n"
+def as_markdown(title: str, blocks: Sequence[Block], *, embed: bool = False) -> str:
+    """With `embed` it holds its pictures, and otherwise it names their files."""
+    return "\n\n".join(_markdown(block, embed) for block in [Heading(title, 1), *blocks]) + "\n"
 
 
-def _html(block: Block) -> str:
-    match block:
-        case Heading(text, level):
-            return f"<h{level}>{html.escape(text)}</h{level}>"
-        case Cautions(items):
-            points = "".join(f"<li>{html.escape(item)}</li>" for item in items)
-            return f'<ul class="cautions">{points}</ul>'
-        case Table(header, rows):
-            lines = [_row(block, "th", header), *(_row(block, "td", row) for row in rows)]
-            return '<div class="table"><table>\n{}\n</table></div>'.format("\n".join(lines))
-        case Picture(file, png, caption):
-            source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-            return (
-                f'<figure><img src="{source}" alt="{html.escape(file)}">'
-                f"<figcaption>{html.escape(caption)}</figcaption></figure>"
-            )
-    return f"<p>{html.escape(block)}</p>"
-
-
-def _row(table: Table, tag: str, cells: Sequence[str]) -> str:
-    kinds = [' class="text"' if table.is_text(column) else "" for column in range(len(cells))]
-    parts = (f"<{tag}{kinds[n]}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells))
-    return f"<tr>{''.join(parts)}</tr>"
-
-
-def _markdown(block: Block) -> str:
+def _markdown(block: Block, embed: bool) -> str:
     match block:
         case Heading(text, level):
             return f"{'#' * level} {_literal(text)}"
         case Cautions(items):
             return "\n".join(f"- **Caution:** {_literal(item)}" for item in items)
-        case Table(header, rows):
-            rule = ["---" if block.is_text(n) else "---:" for n in range(len(header))]
+        case Table(header, rows, words):
+            rule = [*["---"] * words, *["---:"] * (len(header) - words - 1), "---"]
             lines = [map(_literal, header), rule, *(map(_literal, row) for row in rows)]
             return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        case Picture(file, _, caption):
-            return f"![{file}]({file})\n\n{_literal(caption)}"
+        case Picture(file, png, caption):
+            source = f"data:image/png;base64,{base64.b64encode(png).decode()}" if embed else file
+            return f"![{file}]({source})\n\n{_literal(caption)}"
     return _literal(block)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from growrl.errors import GrowrlError, unknown
 from growrl.studies.folder import StudyFolder
 from growrl.studies.records import (
-    Candidate,
     DamagedRecordError,
     Entry,
+    GridPoint,
     Manifest,
     Result,
     Tuning,
@@ -29,7 +29,7 @@ class Evidence:
     """By arm and game, then by seed."""
     entries: dict[tuple[str, str, int], Entry] = field(default_factory=dict)
     controls: dict[str, dict[str, str]] = field(default_factory=dict)
-    grid: list[Candidate] = field(default_factory=list)
+    grid: list[GridPoint] = field(default_factory=list)
     tunings: list[tuple[str, Tuning]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -1,14 +1,14 @@
 """Putting a report together, and writing its files."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from growrl.errors import GrowrlError
-from growrl.files import write_atomically
+from growrl.files import PathLike, as_path, write_atomically
+from growrl.studies.folder import StudyFolder
 from growrl.studies.report import drawing, sections
 from growrl.studies.report.cautions import cautions
-from growrl.studies.report.comparisons import compare_all
+from growrl.studies.report.comparisons import Comparisons, compare_all
 from growrl.studies.report.document import Block, Cautions, Picture, Table, as_html, as_markdown
 from growrl.studies.report.evidence import gather
 from growrl.studies.report.sheets import sheets
@@ -22,12 +22,24 @@ class Report:
     page: Path
     baseline: str
     headline: Table
+    comparisons: Comparisons = field(repr=False)
+    """By arm and reference."""
     cautions: list[str]
 
 
-def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None) -> Report:
-    """Report on the study `folders` together. It reads only their study.json and results/."""
-    evidence = gather(folders, baseline)
+def report(
+    folder: PathLike, *more: PathLike, out: PathLike | None = None, baseline: str | None = None
+) -> Report:
+    """Compare the arms of one or more study folders. It reads their study.json and results/.
+
+    Args:
+        out: Where to write (default: report/ in the one folder).
+        baseline: The arm that ratios refer to (default: the study's).
+    """
+    if out is None and more:
+        raise GrowrlError("A report on several folders belongs in none of them. Give --out DIR.")
+    out = StudyFolder(as_path(folder)).report if out is None else as_path(out)
+    evidence = gather([as_path(path) for path in (folder, *more)], baseline)
     comparisons, doubts = compare_all(evidence), cautions(evidence)
     blocks: list[Block] = [sections.scope(evidence)] if evidence.results else []
     blocks += [Cautions(doubts)] if doubts else []
@@ -49,4 +61,5 @@ def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None
         raise GrowrlError(f"{out / taken[0]} is no part of a report. Give another --out.")
     for name, data in files.items():
         write_atomically(out / name, data)
-    return Report(out / _PAGE, evidence.baseline, sections.headline(evidence, comparisons), doubts)
+    headline = sections.headline(evidence, comparisons)
+    return Report(out / _PAGE, evidence.baseline, headline, comparisons, doubts)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
+from growrl.runs.wording import counted
 from growrl.studies.intervals import RESAMPLES, mean_interval
 from growrl.studies.report import figures, wording
 from growrl.studies.report.comparisons import Comparison, Comparisons, verdict
@@ -30,7 +31,7 @@ def scope(evidence: Evidence) -> str:
     seeds = wording.span(len(runs) for runs in evidence.results.values())
     fresh = " Tuned arms ran on seeds that no trial used." if evidence.tunings else ""
     return (
-        f"{wording.counted(len(summaries), 'run')} on {', '.join(evidence.games)}. "
+        f"{counted(len(summaries), 'run')} on {', '.join(evidence.games)}. "
         f"Seeds for each arm and game: {seeds}. "
         f"Frames a run: {wording.span(s.frames for s in summaries)}, those before a branch "
         f"included. Test episodes a run: {wording.span(s.test_episodes for s in summaries)}."
@@ -42,7 +43,7 @@ def headline(evidence: Evidence, comparisons: Comparisons) -> Table:
     """Each arm against the baseline."""
     found = [c for (_, reference), c in comparisons.items() if reference == evidence.baseline]
     header = ["arm", "size", "seeds", "relative return (IQM)", "P(improvement)", "verdict"]
-    return Table(header, [[c.arm, *_overall(c)] for c in found], text=(0, -1))
+    return Table(header, [[c.arm, *_overall(c)] for c in found])
 
 
 def comparison_sections(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
@@ -117,7 +118,7 @@ def _controls(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
         for game, sample in c.samples.items():
             part = evidence.parameters(c.arm, game) / evidence.parameters(c.reference, game)
             rows.append(["", "", game, wording.share(part), str(sample.seeds), *_on_game(c, game)])
-    yield Table(header, rows, text=(0, 1, 2, -1))
+    yield Table(header, rows, text=3)
 
 
 def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Table:
@@ -137,7 +138,7 @@ def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Tabl
                 *_on_game(comparisons.get((arm, evidence.baseline)), game),
             ]
         )
-    return Table([*header, f"relative to {evidence.baseline}", "verdict"], rows, text=(0, -1))
+    return Table([*header, f"relative to {evidence.baseline}", "verdict"], rows)
 
 
 def _grid(evidence: Evidence) -> Iterator[Block]:
@@ -154,4 +155,4 @@ def _grid(evidence: Evidence) -> Iterator[Block]:
         ]
         for point in evidence.grid
     ]
-    yield Table(header, rows, text=(0, 1, 2, -1))
+    yield Table(header, rows, text=3)

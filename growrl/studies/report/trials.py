@@ -54,7 +54,7 @@ def tuning_section(title: str | None, tuning: Tuning, file: str) -> Iterator[Blo
         for score, trial in ranked[: max(_BEST_SHOWN, len(tuning.winners))]
     ]
     yield f"The best trials. Those with {_WINNER} are the winners."
-    yield Table(["trial", "score", "parameters", "settings"], rows, text=(0, -1))
+    yield Table(["trial", "score", "parameters", "settings"], rows)
 
 
 def _name(setting: str) -> str:

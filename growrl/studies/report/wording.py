@@ -9,10 +9,6 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.2f}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def estimate(found: Estimate) -> str:
     """As in `0.93 [0.88, 0.99]`."""
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from growrl.errors import GrowrlError, within
-from growrl.options import Count, Options
+from growrl.options import Count, Options, Share
 from growrl.runs.toml_files import read_settings
-from growrl.studies.spec import Share, StudySpec, build, read_seeds, seeds_from
+from growrl.studies.spec import StudySpec, build, read_seeds, seeds_from
 
 # Apart from a sweep's seeds, so that a later sweep is a fair test of what is found.
 _FIRST_SEED = 1000
@@ -38,6 +38,10 @@ class TuneOptions(Options):
     """An Optuna storage URL (none: optuna.db in the study folder)."""
     name: str = Field(default="growrl", min_length=1, max_length=512)
     """The study's name in the storage."""
+
+    @property
+    def stops_early(self) -> bool:
+        return self.stop_early and self.objective == "return"
 
 
 class TuneSpec(StudySpec):

@@ -5,21 +5,20 @@ import statistics
 import time
 from contextlib import suppress
 
-import numpy as np
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from growrl.errors import GrowrlError, StoppedError
-from growrl.studies.design import Design, Treatment
+from growrl.studies.design import Design
 from growrl.studies.intervals import relative
 from growrl.studies.records import Manifest, Tuning, write_record
 from growrl.studies.report.wording import span
 from growrl.studies.runner import RunFailedError, Runner, settle
 from growrl.studies.tuning import stopping
-from growrl.studies.tuning.ledger import HEARTBEAT_SECONDS, Ledger
 from growrl.studies.tuning.plan import TuneSpec
 from growrl.studies.tuning.space import Space
+from growrl.studies.tuning.store import HEARTBEAT_SECONDS, TrialStore
 
 _LOOK_SECONDS = 1.0
 
@@ -36,23 +35,23 @@ class Search:
         """What a whole trial has to play."""
         self._dense: dict[str, float] = {}
 
-    async def run(self, runner: Runner, ledger: Ledger) -> None:
+    async def run(self, runner: Runner, store: TrialStore) -> None:
         """Run trials until the study has its number, and none is running anywhere."""
-        ledger.reclaim(starting=True)
-        self._save(runner, ledger)
-        self._foresee(runner, ledger)
-        if len(self.spec.games) > 1 and ledger.counted() < self.spec.tune.trials:
+        store.reclaim(starting=True)
+        self._save(runner, store)
+        self._foresee(runner, store)
+        if len(self.spec.games) > 1 and store.left():
             await self._measure_dense(runner)
         active: dict[asyncio.Task[None], optuna.Trial] = {}
         beaten = time.monotonic()
         try:
-            while active or ledger.any_running() or ledger.counted() < self.spec.tune.trials:
+            while active or store.any_running() or store.left():
                 runner.check_stop()
                 room = runner.workers.capacity() - len(active)
-                for _ in range(min(room, self.spec.tune.trials - ledger.counted())):
-                    trial = ledger.ask()
-                    active[asyncio.create_task(self._attend(runner, ledger, trial))] = trial
-                self._foresee(runner, ledger)
+                for _ in range(min(room, store.left())):
+                    trial = store.ask()
+                    active[asyncio.create_task(self._attend(runner, store, trial))] = trial
+                self._foresee(runner, store)
                 waited = list(active) or [asyncio.create_task(asyncio.sleep(_LOOK_SECONDS))]
                 ended, _ = await asyncio.wait(
                     waited, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED
@@ -60,20 +59,20 @@ class Search:
                 for task in ended & active.keys():
                     del active[task]
                     task.result()
-                    self._save(runner, ledger)
+                    self._save(runner, store)
                 if time.monotonic() - beaten > HEARTBEAT_SECONDS:
                     beaten = time.monotonic()
                     for trial in active.values():
-                        ledger.beat(trial)
-                    ledger.reclaim(starting=False)
+                        store.beat(trial)
+                    store.reclaim(starting=False)
         finally:
             if active:
                 runner.stop()
                 await asyncio.gather(*active, return_exceptions=True)
-        runner.board.unplanned.pop("trials", None)
-        self._save(runner, ledger)
+        runner.progress.unplanned.pop("trials", None)
+        self._save(runner, store)
 
-    def describe(self, ledger: Ledger, winners: list[int]) -> Tuning:
+    def describe(self, store: TrialStore, winners: list[int]) -> Tuning:
         several = len(self.spec.games) > 1
         measure = "mean validation return" + (" relative to the dense run's" if several else "")
         frames = span(self.design.job(self.space.default, *c).settings.frames for c in self.cells)
@@ -81,8 +80,8 @@ class Search:
             objective=self.spec.tune.objective,
             measure=f"the {measure} on {', '.join(self.spec.games)}, after {frames} frames",
             seeds=list(self.spec.seeds),
-            trials=ledger.records(),
-            importances=ledger.importances(),
+            trials=store.records(),
+            importances=store.importances(),
             winners=winners,
         )
 
@@ -98,12 +97,12 @@ class Search:
             "lists of choices": {name: list(own.choices) for name, own in dimensions.items()},
         }
 
-    def _foresee(self, runner: Runner, ledger: Ledger) -> None:
-        left = max(self.spec.tune.trials - ledger.counted(), 0)
-        runner.board.unplanned["trials"] = (left * len(self.cells), left * self.frames)
+    def _foresee(self, runner: Runner, store: TrialStore) -> None:
+        left = store.left()
+        runner.progress.unplanned["trials"] = (left * len(self.cells), left * self.frames)
 
-    def _save(self, runner: Runner, ledger: Ledger) -> None:
-        tuning, title = self.describe(ledger, []), self.spec.title or "study"
+    def _save(self, runner: Runner, store: TrialStore) -> None:
+        tuning, title = self.describe(store, []), self.spec.title or "study"
         manifest = Manifest(title=title, baseline="dense", arms=[], runs=[], tuning=tuning)
         write_record(runner.folder.manifest, manifest)
 
@@ -117,47 +116,36 @@ class Search:
             returns = [r.validation_return for r in results if r.settings["env"] == game]
             self._dense[game] = statistics.fmean(returns)
 
-    async def _attend(self, runner: Runner, ledger: Ledger, trial: optuna.Trial) -> None:
+    async def _attend(self, runner: Runner, store: TrialStore, trial: optuna.Trial) -> None:
         """See `trial` through to a final state, whatever happens to it."""
-        name, tell = f"trial {trial.number}", ledger.study.tell
+        name, tell = f"trial {trial.number}", store.study.tell
         with suppress(UpdateFinishedTrialError):  # another process took it for abandoned
             try:
-                score, parameters = await self._score(runner, self._draw(ledger, trial), trial)
+                store.seed_sampler(trial)
+                score, parameters = await self._score(runner, trial)
             except optuna.TrialPruned as stop:
                 tell(trial, state=TrialState.PRUNED, skip_if_finished=True)
-                runner.observer.notice(f"{name}: stopped early, {stop}")
+                runner.observer.say(f"{name}: stopped early, {stop}")
             except (RunFailedError, GrowrlError) as error:
                 trial.set_user_attr("error", str(error))
                 tell(trial, state=TrialState.FAIL, skip_if_finished=True)
-                runner.observer.notice(f"{name}: failed: {error}")
+                runner.observer.say(f"{name}: failed: {error}")
             except BaseException:
-                ledger.requeue(trial.number, trial.params)
+                store.requeue(trial.number, trial.params)
                 raise
             else:
                 trial.set_user_attr("parameters", parameters)
-                tell(trial, [score, parameters][: len(ledger.study.directions)])
-                runner.observer.notice(f"{name}: score {score:.3f}, {parameters:,.0f} parameters")
+                tell(trial, [score, parameters][: len(store.study.directions)])
+                runner.observer.say(f"{name}: score {score:.3f}, {parameters:,.0f} parameters")
             finally:
-                runner.board.unplanned.pop(trial.number, None)
+                runner.progress.unplanned.pop(trial.number, None)
 
-    def _draw(self, ledger: Ledger, trial: optuna.Trial) -> Treatment:
-        options = self.spec.tune
-        # Seeded by the trial's number: a resumed search, or a second process, repeats no draw.
-        seed = int(
-            np.random.SeedSequence([options.sampler_seed, trial.number]).generate_state(1)[0]
-        )
-        at_random = min(10, max(4, options.trials // 4))
-        ledger.study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=at_random)
+    async def _score(self, runner: Runner, trial: optuna.Trial) -> tuple[float, float]:
+        """The mean score and size over the trial's runs, which go one after another."""
         point = self.space.draw(trial)
         trial.set_user_attr("settings", point)
-        return self.space.treatment(f"trial {trial.number}", point)
-
-    async def _score(
-        self, runner: Runner, treatment: Treatment, trial: optuna.Trial
-    ) -> tuple[float, float]:
-        """The mean score and size over the trial's runs, which go one after another."""
-        options, scores, sizes = self.spec.tune, [], []
-        early = options.stop_early and options.objective == "return"
+        treatment = self.space.treatment(f"trial {trial.number}", point)
+        early, scores, sizes = self.spec.tune.stops_early, [], []
         jobs = [self.design.job(treatment, *cell, disposable=True) for cell in self.cells]
 
         def look(score: float, step: int) -> bool:
@@ -166,7 +154,10 @@ class Search:
 
         for done, job in enumerate(jobs):
             game, later = job.settings.env, jobs[done + 1 :]
-            runner.board.unplanned[trial.number] = (len(later), sum(len(j.frames) for j in later))
+            runner.progress.unplanned[trial.number] = (
+                len(later),
+                sum(len(j.frames) for j in later),
+            )
             for step, frame in enumerate(stopping.rung_frames(job) if early and not done else []):
                 await runner.advance(job, frame)
                 recent = stopping.recent_return(job, runner.folder.run(job), frame)

@@ -8,11 +8,10 @@ from typing import Any
 import optuna
 
 from growrl.errors import GrowrlError, within
-from growrl.options import Options, clean_keys
+from growrl.options import Options, clean_keys, read_share
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment
-from growrl.studies.spec import read_share
 from growrl.studies.tuning.plan import TuneSpec
 
 _GROW = {"step": "dendrites", "repeats": 4}  # `max_dendrites` decides how many of them happen

@@ -15,22 +15,21 @@ from growrl.studies.records import Manifest
 from growrl.studies.runner import Runner
 from growrl.studies.spec import ArmSpec, StudySpec, SweepSpec
 from growrl.studies.sweep import Sweep
-from growrl.studies.tuning.ledger import Ledger
 from growrl.studies.tuning.search import Search
+from growrl.studies.tuning.store import TrialStore
 
 
-async def tune(search: Search, runner: Runner, ledger: Ledger) -> Manifest:
-    """The whole job of `growrl tune`."""
+async def search_and_retest(search: Search, runner: Runner, store: TrialStore) -> Manifest:
     spec = search.spec
     arms = spec.tune.winners + 2 if spec.tune.winners else 0
     repeats = arms * len(spec.fresh_seeds)
-    runner.board.unplanned["winners"] = (
+    runner.progress.unplanned["winners"] = (
         repeats * len(spec.games),
         repeats * search.frames // len(spec.seeds),
     )
-    await search.run(runner, ledger)
-    del runner.board.unplanned["winners"]
-    complete = [trial for trial in ledger.trials() if trial.state == TrialState.COMPLETE]
+    await search.run(runner, store)
+    del runner.progress.unplanned["winners"]
+    complete = [trial for trial in store.trials() if trial.state == TrialState.COMPLETE]
     if not complete:
         raise StoppedError("No trial completed. Mend what the failures say, and raise tune.trials.")
     best = choose(complete, spec.tune.winners)
@@ -38,12 +37,12 @@ async def tune(search: Search, runner: Runner, ledger: Ledger) -> Manifest:
         return runner.folder.read_manifest()
     winners = [search.space.treatment(f"trial {t.number}", t.user_attrs["settings"]) for t in best]
     _write_settings(search, runner.folder, winners)
-    runner.observer.notice(
+    runner.observer.say(
         f"Running {', '.join(winner.name for winner in winners)} on fresh seeds, beside the "
         f"default. Their settings are in {runner.folder.winners}"
     )
     sweep = _rematch(search, winners)
-    await sweep.run(runner, search.describe(ledger, [trial.number for trial in best]))
+    await sweep.run(runner, search.describe(store, [trial.number for trial in best]))
     return sweep.manifest
 
 

@@ -1,13 +1,23 @@
 """The settings of `growrl compress`."""
 
-from pydantic import Field
+import re
+from typing import Annotated
 
-from growrl.options import Count, Options
+from pydantic import BeforeValidator, Field
+
+from growrl.options import Count, Options, parse_count, read_share
+
+
+def _read_budget(value: object) -> int | float:
+    """A share, as a float, or else a count."""
+    if re.fullmatch(r".*%|0?[.,]\d+|\d+(\.\d+)?e-\d+", str(value).strip()):
+        return read_share(value)
+    return parse_count(value)
 
 
 class CompressionSettings(Options):
-    target_parameters: Count = Field(ge=1, le=100_000_000)
-    """The most parameters that the student may have (required)."""
+    target_parameters: Annotated[int | float, BeforeValidator(_read_budget)] = Field(gt=0, le=1e8)
+    """The most parameters that the student may have: 6600, or 5% of the teacher's (required)."""
     env: str | None = None
     """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
     seed: Count = Field(default=0, ge=0, lt=2**32)

@@ -6,10 +6,15 @@ import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import optuna
 from optuna.exceptions import ExperimentalWarning, OptunaError, UpdateFinishedTrialError
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler, TPESampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
@@ -31,11 +36,16 @@ _DIRECTIONS = {
 _FEWEST_FOR_IMPORTANCES = 5
 
 
-class Ledger:
+@dataclass
+class TrialStore:
     """Optuna keeps no heartbeat for trials that are asked and told, so this keeps its own."""
 
-    def __init__(self, study: optuna.Study, owner: str, shared: bool) -> None:
-        self.study, self._owner, self._shared = study, owner, shared
+    study: optuna.Study
+    owner: str
+    options: TuneOptions
+    own_sampler: bool = False
+    exhausted: bool = False
+    """The sampler has no more to try, as a grid at its end."""
 
     def require_same(self, terms: Mapping[str, Any]) -> None:
         """Refuse to add trials whose scores would not compare with the earlier ones."""
@@ -51,18 +61,29 @@ class Ledger:
     def trials(self) -> list[FrozenTrial]:
         return self.study.get_trials(deepcopy=False)
 
-    def counted(self) -> int:
-        """Trials that have used, or are using, their place in the budget."""
-        return sum(_state(trial) not in ("waiting", "interrupted") for trial in self.trials())
+    def left(self) -> int:
+        """The places in the budget that no trial has used or is using."""
+        used = sum(_state(trial) not in ("waiting", "interrupted") for trial in self.trials())
+        return 0 if self.exhausted else max(self.options.trials - used, 0)
 
     def any_running(self) -> bool:
         return any(trial.state == TrialState.RUNNING for trial in self.trials())
 
     def ask(self) -> optuna.Trial:
         trial = self.study.ask()
-        trial.set_user_attr("owner", self._owner)
+        trial.set_user_attr("owner", self.owner)
         self.beat(trial)
         return trial
+
+    def seed_sampler(self, trial: optuna.Trial) -> None:
+        """By the trial's number, so that a resumed search or a second process repeats no draw."""
+        if not self.own_sampler:
+            seeds = np.random.SeedSequence([self.options.sampler_seed, trial.number])
+            seed, at_random = (
+                int(seeds.generate_state(1)[0]),
+                min(10, max(4, self.options.trials // 4)),
+            )
+            self.study.sampler = TPESampler(seed=seed, n_startup_trials=at_random)
 
     def beat(self, trial: optuna.Trial) -> None:
         with suppress(UpdateFinishedTrialError):
@@ -79,7 +100,7 @@ class Ledger:
         for trial in self.study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
             began = trial.datetime_start.timestamp() if trial.datetime_start else 0
             silent = time.time() - trial.user_attrs.get("heartbeat", began) > _GRACE_SECONDS
-            ours = not self._shared or trial.user_attrs.get("owner") == self._owner
+            ours = not self.options.storage or trial.user_attrs.get("owner") == self.owner
             if starting if ours else silent:
                 self.requeue(trial.number, trial.system_attrs.get("fixed_params", trial.params))
 
@@ -110,9 +131,9 @@ class Ledger:
 
 
 @contextmanager
-def open_ledger(
-    folder: StudyFolder, options: TuneOptions, pruner: optuna.pruners.BasePruner
-) -> Iterator[Ledger]:
+def open_store(
+    folder: StudyFolder, options: TuneOptions, sampler: BaseSampler | None, pruner: BasePruner
+) -> Iterator[TrialStore]:
     earlier = folder.require_kind(tuning=True)
     trials = earlier.tuning.trials if earlier and earlier.tuning else []
     if trials and options.storage is None and not folder.database.exists():
@@ -132,10 +153,15 @@ def open_ledger(
                 storage=storage,
                 study_name=options.name,
                 directions=_DIRECTIONS[options.objective],
+                sampler=sampler,
                 pruner=pruner,
                 load_if_exists=True,
             )
-            yield Ledger(study, folder.owner.read_text(), options.storage is not None)
+            store = TrialStore(study, folder.owner.read_text(), options, own_sampler=bool(sampler))
+            # Samplers call `stop` when they run out, which Optuna allows only under `optimize`.
+            vars(study)["stop"] = partial(setattr, store, "exhausted", True)
+            yield store
+            del vars(study)["stop"]
     except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
         raise StoppedError(
             f"The Optuna storage failed ({_cause(error)}). Finished trials and runs are kept: "
@@ -148,8 +174,12 @@ def open_ledger(
 
 
 def _connect(folder: StudyFolder, url: str | None) -> optuna.storages.RDBStorage:
+    path = (
+        folder.database.absolute()
+    )  # the study that `tune` returns may outlive the working folder
+
     def embedded() -> sqlite3.Connection:  # not by URL, in which a path's ? and % would be syntax
-        return sqlite3.connect(folder.database, timeout=60, check_same_thread=False)
+        return sqlite3.connect(path, timeout=60, check_same_thread=False)
 
     engine = {"pool_pre_ping": True} if url else {"creator": embedded}
     where = "the storage URL" if url else str(folder.database)

@@ -1,7 +1,6 @@
 """Shrinking a trained policy: teach students of several shapes, refine the best, and test one."""
 
 import random
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +15,19 @@ from growrl.agents.episodes import EpisodeStream
 from growrl.agents.evaluation import Act, Evaluation, evaluate
 from growrl.agents.factory import require_memory
 from growrl.agents.seeds import EpisodeSeeds, part_seed
-from growrl.agents.shapes import Shape, build_student, shapes_within
 from growrl.agents.teaching import Classroom, gather
-from growrl.errors import GrowrlError
-from growrl.policies import load
+from growrl.compression.settings import CompressionSettings
+from growrl.compression.sources import read_teacher
+from growrl.compression.students import Shape, build_student, shapes_within
+from growrl.errors import SettingError
+from growrl.files import PathLike, as_path, check_output, search_working_folder
+from growrl.options import part_of
 from growrl.runs.assembly import isolated_torch
-from growrl.runs.compression_settings import CompressionSettings
+from growrl.runs.display import Display
 from growrl.runs.results import export_and_test
-from growrl.runs.scoring import Score, open_environment, protocol_for, score_actions
+from growrl.runs.scoring import PolicyEvaluation, score_actions
 from growrl.runs.settings import Settings
-from growrl.runtime import load_policy
+from growrl.runs.wording import format_return
 
 _REFINED = 2
 _FIRST_RATE, _REFINING_RATE = 1.6e-2, 8e-3
@@ -41,39 +43,57 @@ class Candidate:
     size: surgery.Size
     validation: Evaluation
 
+    @property
+    def name(self) -> str:
+        return str(self.shape or "teacher")
+
 
 @dataclass(frozen=True)
-class Compression:
+class CompressionResult:
+    policy_path: Path
     teacher: Candidate
     students: list[Candidate]  # the best of each shape, the chosen one first
-    teacher_test: Score
-    student_test: Score
+    teacher_test: PolicyEvaluation
+    student_test: PolicyEvaluation
     teaching_frames: int
     validation_frames: int
 
 
 def compress(
-    source: Path,
-    settings: CompressionSettings,
-    out: Path,
-    report: Callable[[Candidate], None] = lambda _: None,
-) -> Compression:
-    """Write to `out` the student that validates best. `report` hears of each candidate."""
-    policy, seed = load_policy(source), settings.seed
-    protocol = protocol_for(policy, source, {"env": settings.env} if settings.env else {})
-    if settings.target_parameters >= policy.parameters:
-        raise GrowrlError(
-            f"target_parameters: {source} has only {policy.parameters:,} parameters. Ask for fewer."
-        )
+    source: PathLike | nn.Module,
+    *,
+    out: PathLike,
+    overwrite: bool = False,
+    progress: bool = True,
+    **given: Any,
+) -> CompressionResult:
+    """Teach students of several shapes, and write to `out` the one that validates best.
+
+    Args:
+        source: A policy file, a run folder, or a module, which needs `env` and is not changed.
+        progress: Show each candidate's validation.
+        given: `target_parameters`, a count or a share such as "5%", and any other setting that
+            `growrl compress --help` lists.
+    """
+    settings, path = CompressionSettings(**given), as_path(out)
+    check_output(path, (".safetensors",), overwrite)
+    search_working_folder()
+    teacher, seed = read_teacher(source, settings.env), settings.seed
+    whole, budget = surgery.count_parameters(teacher.net), settings.target_parameters
+    budget = budget if isinstance(budget, int) else part_of(whole, budget)
+    if budget >= whole:
+        cause = f"the teacher has only {whole:,} parameters."
+        raise SettingError("target_parameters", cause, "Ask for fewer.")
+    protocol, display = teacher.protocol, Display(progress)
     with (
         isolated_torch(Settings(env=protocol.env, seed=seed)),
-        closing(open_environment(policy, source, protocol)) as env,
+        closing(protocol.make_environment()) as env,
     ):
         actions, example = dimensions(env)[2], torch.tensor(env.reset(seed=0)[0][None])
         own_frames = settings.frames // 5
         frames = settings.frames + settings.rounds * _REFINED * own_frames
         require_memory(3 * frames * example.nbytes, f"frames: {frames:,} states", "Give fewer.")
-        shapes = shapes_within(settings.target_parameters, example, actions)
+        shapes = shapes_within(budget, example, actions)
         stream = EpisodeStream(env, EpisodeSeeds(part_seed(seed, "compression"), "training"))
         dice, seen = random.Random(seed), []
 
@@ -82,12 +102,14 @@ def compress(
             seeds, most = EpisodeSeeds(seed, "validation"), settings.validation_episodes
             result = evaluate(act, env, seeds, most, frame_allowance=own_frames)
             seen.append(Candidate(shape, number, surgery.copy_of(net), surgery.size(net), result))
-            report(seen[-1])
+            stage = f", refinement {number}" if number else ""
+            score = format_return(result.mean, result.sem)
+            display.say(f"{seen[-1].name}{stage}: validation return {score}")
             return seen[-1]
 
-        teacher = validated(None, 0, surgery.wrap(load(source), example), policy.act)
+        validated(None, 0, teacher.net, teacher.act)
         room = Classroom(teacher.net, settings.temperature, seed)
-        room.add(gather(policy.act, stream, actions, settings.frames, dice))
+        room.add(gather(teacher.act, stream, actions, settings.frames, dice))
         nets = {s: build_student(s, example, actions, part_seed(seed, str(s))) for s in shapes}
         acts: dict[Shape, Act] = {}
         played = settings.frames
@@ -103,13 +125,10 @@ def compress(
                 validated(shape, number, nets[shape], acts[shape])
 
         students, checked = _ranked(seen[1:]), sum(c.validation.frames for c in seen)
-        info: dict[str, Any] = {
-            key: policy.info[key] for key in ("actions", "frames", "seed") if key in policy.info
-        }
-        info["compression"] = {"frames": played, "validation_frames": checked, "seed": seed}
-        student_test = export_and_test(students[0].net, out, info, env, protocol)
-        teacher_test = score_actions(policy.act, env, protocol)
-    return Compression(teacher, students, teacher_test, student_test, played, checked)
+        info = {"compression": {"frames": played, "validation_frames": checked, "seed": seed}}
+        student_test = export_and_test(students[0].net, path, teacher.info | info, env, protocol)
+        teacher_test = score_actions(teacher.act, env, protocol)
+    return CompressionResult(path, seen[0], students, teacher_test, student_test, played, checked)
 
 
 def _ranked(candidates: list[Candidate]) -> list[Candidate]:

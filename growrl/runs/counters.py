@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Tally:
+class RunCounters:
     start_parameters: int
     frame: int = 0  # of the latest checkpoint
     branched_at: int | None = None

@@ -1,0 +1,1 @@
+"""One teacher to many students: sources, budgets, shapes, search and refinement."""

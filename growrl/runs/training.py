@@ -1,0 +1,128 @@
+"""`growrl.train`: from the caller's settings to a finished run."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from growrl.errors import GrowrlError, SettingError
+from growrl.files import PathLike, as_path, search_working_folder
+from growrl.options import clean_key
+from growrl.runs.display import Display
+from growrl.runs.folder import RunFolder
+from growrl.runs.recipes import RECIPES, merge, resolve
+from growrl.runs.toml_files import read_settings
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run. It stands for its folder wherever a path is wanted."""
+
+    folder: Path
+    summary: dict[str, Any] = field(repr=False)
+    """The content of its summary.json."""
+
+    @property
+    def policy_path(self) -> Path:
+        return RunFolder(self.folder).policy
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def train(
+    config: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    resume: PathLike | None = None,
+    branch_from: PathLike | None = None,
+    progress: bool = True,
+    verbose: bool = False,
+    **settings: Any,
+) -> RunResult:
+    """Train an agent, growing and pruning it as its strategy or schedule says.
+
+    Args:
+        config: A TOML file of settings.
+        out: The run folder (default: a new one in runs/).
+        overwrite: Replace a run that is in `out`.
+        resume: Go on with the run in this folder.
+        branch_from: Start from this checkpoint file, or from the newest one of this run folder.
+        progress: Show the decisions and a progress bar.
+        verbose: Show every validation.
+        settings: Any that `growrl train --help` lists. They win over the file's. Code may be given
+            as an object; pass it again to resume or branch if it cannot be imported by its name.
+    """
+    search_working_folder()
+    file, own = merge(read_settings(as_path(config)) if config else {}), merge(settings)
+    given, folder = merge(file, own), None if out is None else as_path(out)
+    if resume and (branch_from or (folder and folder.resolve() != as_path(resume).resolve())):
+        raise GrowrlError("A resumed run stays in its folder. Leave out --out, or use --from.")
+    try:
+        complete = None if resume or branch_from else resolve(given)
+        from growrl.runs import launch  # only now, so that a mistake need not wait for torch
+
+        with Display(progress, verbose) as display:
+            if resume:
+                return RunResult(as_path(resume), launch.resume(as_path(resume), given, display))
+            for key, flag in _outweighed(file, own):
+                display.notice(f"{config} sets {key}, and --{flag} leaves that as it is.")
+            if complete:
+                with _run_folder(folder, f"{complete.env}-{complete.strategy}") as folder:
+                    summary = launch.start(complete, folder, display, overwrite=overwrite)
+            else:
+                source = as_path(branch_from)
+                with _run_folder(folder, f"{source.resolve().stem}-branch") as folder:
+                    summary = launch.branch(source, given, folder, display, overwrite=overwrite)
+    except SettingError as error:
+        if not error.places and _sets(file, error.setting) and not _sets(own, error.setting):
+            error.places = (str(config),)
+        raise
+    return RunResult(folder, summary)
+
+
+def _sets(layer: Mapping[str, Any], setting: str) -> bool:
+    table, *inner = setting.split(".")
+    return inner[0] in layer.get(table, ()) if table == "schedule" and inner else table in layer
+
+
+def _outweighed(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Settings of the file that win over what a flag would have brought with it, and that flag."""
+    for flag, key in (("strategy", "plan"), ("frames", "budget")):
+        if flag in flags and key in file.get("schedule", {}):
+            yield f"schedule.{key}", flag
+    recipes = {clean_key(layer["recipe"]) for layer in (file, flags) if "recipe" in layer}
+    if len(recipes) == 2:
+        theirs = {key for name, recipe in RECIPES.items() if name in recipes for key in recipe}
+        if keys := sorted(theirs & set(file) - set(flags)):
+            yield ", ".join(keys), "recipe"
+
+
+@contextmanager
+def _run_folder(out: Path | None, name: str) -> Iterator[Path]:
+    """`out`, or a new folder in runs/ that goes again if nothing is written to it.
+
+    Creating it is what claims the name, so that runs started together each get their own.
+    """
+    if out is not None:
+        yield out
+        return
+    runs, name = Path("runs"), re.sub(r"[^\w.-]+", "-", name).lower()
+    first_run = not runs.exists()
+    runs.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = runs / f"{name}-{number}"
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+            if first_run:
+                runs.rmdir()

@@ -1,0 +1,114 @@
+"""`growrl.sweep`, and what it shares with tuning: the folder, the workers and the display."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from growrl.errors import StoppedError, within
+from growrl.files import PathLike, as_path, search_working_folder
+from growrl.options import Count, Options
+from growrl.runs.display import Display
+from growrl.studies.folder import StudyFolder
+from growrl.studies.records import Manifest, Result, read_record
+from growrl.studies.runner import Runner
+from growrl.studies.spec import read_sweep
+from growrl.studies.sweep import Sweep
+from growrl.studies.workers import LocalWorkers, Workers
+
+
+class Execution(Options):
+    workers: Count | None = Field(default=None, ge=1, le=4000)
+    """Runs at once (default: one for each core, or for each worker of the cluster)."""
+    cluster: str | Path | None = None
+    """Run on the Dask scheduler at this address, or in this scheduler file."""
+
+    def open(self) -> Workers:
+        if self.cluster is None:
+            return LocalWorkers(self.workers)
+        from growrl.studies.cluster import ClusterWorkers
+
+        return ClusterWorkers(str(self.cluster), self.workers)
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """A finished sweep. It stands for its folder wherever a path is wanted."""
+
+    folder: Path
+    summaries: dict[tuple[str, str, int], dict[str, Any]] = field(repr=False)
+    """By arm, game and seed, the content of each run's summary.json."""
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def sweep(
+    study: PathLike,
+    *,
+    out: PathLike | None = None,
+    workers: int | None = None,
+    cluster: str | Path | None = None,
+    progress: bool = True,
+) -> SweepResult:
+    """Run every arm of a study file on every game and seed, but for the runs that are done.
+
+    Args:
+        study: The study file.
+        out: The study folder (default: runs/STUDY).
+        workers: Runs at once (default: one for each core, or for each worker of the cluster).
+        cluster: The address of a Dask scheduler, or its scheduler file.
+        progress: Show each run's result and a progress bar.
+    """
+    source, execution = as_path(study), Execution(workers=workers, cluster=cluster)
+    folder = StudyFolder.of(source, out)
+    planned = plan_sweep(source, folder, local=cluster is None)
+    with running(source, folder, execution, progress) as runner:
+        folder.keep_source(source)
+        runner.drive(lambda: planned.run(runner))
+    conclude(runner, planned.manifest)
+    results = {
+        (entry.arm, entry.game, entry.seed): read_record(folder.result_path(str(entry.key)), Result)
+        for entry in planned.manifest.runs
+    }
+    return SweepResult(folder.path, {at: run.summary.model_dump() for at, run in results.items()})
+
+
+def plan_sweep(source: Path, folder: StudyFolder, *, local: bool) -> Sweep:
+    """Check the study file `source` against its `folder`. Nothing is written."""
+    search_working_folder()
+    spec = read_sweep(source)
+    with within(source):
+        planned = Sweep(spec, local=local)
+    folder.require_kind(tuning=False)
+    return planned
+
+
+@contextmanager
+def running(
+    source: Path, folder: StudyFolder, execution: Execution, progress: bool
+) -> Iterator[Runner]:
+    with closing(execution.open()) as workers, folder.claimed(source), Display(progress) as display:
+        display.say(f"Folder: {folder.path}")
+        yield Runner(folder, workers, display)
+
+
+def conclude(runner: Runner, manifest: Manifest) -> None:
+    """Say what comes next. Raises `StoppedError` if runs failed."""
+    failed, say = [entry for entry in manifest.runs if entry.error], runner.observer.say
+    finished = len(manifest.runs) - len(failed)
+    if manifest.runs:
+        say(f"{finished} of {len(manifest.runs)} runs have finished.")
+    for entry in failed:
+        say(f"Failed: {entry.arm}, {entry.game}, seed {entry.seed}: {entry.error}")
+    if finished or manifest.tuning:
+        say(f"See the results with: growrl report {shlex.quote(str(runner.folder.path))}")
+    if failed:
+        raise StoppedError(
+            f"{len(failed)} failed, as {runner.folder.manifest} records. "
+            "The same command tries those again."
+        )
