@@ -1,9 +1,9 @@
 """What a run asks of an agent, whichever algorithm it learns by."""
 
 import math
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -14,48 +14,49 @@ class DivergedError(ArithmeticError):
     """The loss or a weight is no longer a finite number."""
 
 
-@dataclass
-class LossMeter:
-    """The mean of the losses since it was last taken. Refuses one that is not finite."""
-
-    total: float = 0.0
-    count: int = 0
-
-    def add(self, loss: float, frame: int) -> None:
-        if not math.isfinite(loss):
-            raise DivergedError(f"The loss became {loss} at frame {frame:,}")
-        self.total += loss
-        self.count += 1
-
-    def take(self, tag: str) -> dict[str, float]:
-        figures = {tag: self.total / self.count} if self.count else {}
-        self.total, self.count = 0.0, 0
-        return figures
-
-
-class Agent(Protocol):
+class Agent(ABC):
     """Its results depend on its seed alone, not on where `advance` stops or state is saved."""
 
-    frame: int
-    episodes: int
-    updates: int
+    frame = episodes = updates = 0
+    _loss_sum, _loss_count = 0.0, 0  # since the statistics were last taken
 
+    @abstractmethod
     def advance(self, frame: int, episode: int | None = None) -> list[Episode]:
         """Train until `frame`, or until `episode` episodes have ended. Returns those that did."""
 
+    @abstractmethod
     def act(self, observation: NDArray[Any]) -> int:
         """The greedy action."""
 
+    @abstractmethod
     def paused(self) -> AbstractContextManager[None]:
         """A block in which the torch networks and optimizer are current, and may be changed."""
 
+    @abstractmethod
     def take_statistics(self) -> dict[str, float]:
         """Figures by TensorBoard tag, such as the mean loss since the last call."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """All but the networks and the optimizer, which the tracker saves."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
+    @abstractmethod
     def close(self) -> None:
         """Close the environments."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the networks and the optimizer, which the tracker saves."""
+        counts = self.frame, self.episodes, self.updates
+        return {"counts": counts, "loss": (self._loss_sum, self._loss_count)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.frame, self.episodes, self.updates = state["counts"]
+        self._loss_sum, self._loss_count = state["loss"]
+
+    def _count_update(self, loss: float) -> None:
+        if not math.isfinite(loss):
+            raise DivergedError(f"The loss became {loss} at frame {self.frame:,}")
+        self.updates += 1
+        self._loss_sum += loss
+        self._loss_count += 1
+
+    def _take_loss(self, tag: str) -> dict[str, float]:
+        figures = {tag: self._loss_sum / self._loss_count} if self._loss_count else {}
+        self._loss_sum, self._loss_count = 0.0, 0
+        return figures

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from growrl.agents.agent import LossMeter
+from growrl.agents.agent import Agent
 from growrl.agents.episodes import Episode, EpisodeStream
 from growrl.agents.learner import Learner
 from growrl.agents.replay import Replay
@@ -38,8 +38,8 @@ class Variations:
     after_episode: Callable[[], Iterator[float]] | None = None  # all the learning; yields losses
 
 
-class DqnAgent:
-    """See `growrl.agents.agent.Agent`. `base_rate` reads the optimizer's learning rate."""
+class DqnAgent(Agent):
+    """`base_rate` reads the optimizer's learning rate."""
 
     def __init__(
         self,
@@ -53,12 +53,10 @@ class DqnAgent:
         variations: Variations | None = None,
     ) -> None:
         self.stream, self.replay, self.learner, self.pace = stream, replay, learner, pace
-        self.frame = self.episodes = self.updates = 0
         self._actions, self._read_rate = actions, base_rate
         self._random = random.Random(seed)
         self._variations = variations or Variations()
         self._behave = self._variations.behave or learner.act
-        self._losses = LossMeter()
         self._base_rate = base_rate()
         self._apply_rate()
         replay.begin(stream.observation)
@@ -102,13 +100,11 @@ class DqnAgent:
     def take_statistics(self) -> dict[str, float]:
         figures = {"charts/epsilon": self.pace.epsilon(self.frame)}
         figures["charts/learning_rate"] = self._rate()
-        return figures | self._losses.take("losses/td_loss")
+        return figures | self._take_loss("losses/td_loss")
 
     def state_dict(self) -> dict[str, Any]:
         scale = self._variations.reward_scale
-        return {
-            "counts": (self.frame, self.episodes, self.updates),
-            "loss": astuple(self._losses),
+        return super().state_dict() | {
             "rewards": scale and astuple(scale),
             "random": self._random.getstate(),
             "stream": self.stream.state_dict(),
@@ -116,8 +112,7 @@ class DqnAgent:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frame, self.episodes, self.updates = state["counts"]
-        self._losses = LossMeter(*state["loss"])
+        super().load_state_dict(state)
         if state["rewards"]:
             self._variations.reward_scale = RewardScale(*state["rewards"])
         self._random.setstate(state["random"])
@@ -134,8 +129,7 @@ class DqnAgent:
         return self._behave(observation)
 
     def _learned(self, loss: float) -> None:
-        self._losses.add(loss, self.frame)
-        self.updates += 1
+        self._count_update(loss)
         if self.updates % self.pace.target_every == 0:
             self.learner.update_target(self.pace.target_tau)
 

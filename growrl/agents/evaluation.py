@@ -3,7 +3,8 @@
 import math
 import random
 import statistics
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,17 @@ def exploring(act: Act, actions: int, epsilon: float, dice: random.Random) -> Ac
     return explore
 
 
+def play(act: Act, env: Environment, seed: int) -> Iterator[tuple[float, int, bool]]:
+    """The score, the frame and whether it is the end: after the reset, and after each action."""
+    observation, _ = env.reset(seed=seed)
+    score, frame, ended = 0.0, 0, False
+    yield score, frame, ended
+    while not ended:
+        observation, reward, terminal, truncated, _ = env.step(act(observation))
+        score, frame, ended = score + float(reward), frame + 1, bool(terminal or truncated)
+        yield score, frame, ended
+
+
 def evaluate(
     act: Act,
     env: Environment,
@@ -64,11 +76,7 @@ def evaluate(
     for played in range(episodes):
         if played >= _FEWEST_EPISODES and frames + frames / played > frame_allowance:
             break
-        observation, _ = env.reset(seed=seeds[first + played])
-        score, terminal, truncated = 0.0, False, False
-        while not (terminal or truncated):
-            observation, reward, terminal, truncated, _ = env.step(act(observation))
-            score += float(reward)
-            frames += 1
+        score, length, _ = deque(play(act, env, seeds[first + played]), maxlen=1).pop()
+        frames += length
         returns.append(score)
     return Evaluation(tuple(returns), frames)

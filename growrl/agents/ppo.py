@@ -10,15 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from growrl.agents.agent import LossMeter
+from growrl.agents.agent import Agent
 from growrl.agents.episodes import Episode
 from growrl.agents.ppo_loss import Experience, PpoRule, advantages_of, ppo_loss
 from growrl.agents.torch_learner import greedy_action
 from growrl.agents.vector import Streams
 
 
-class PpoAgent:
-    """See `growrl.agents.agent.Agent`. It stops only between rollouts, so it may pass `frame`.
+class PpoAgent(Agent):
+    """It stops only between rollouts, so it may pass `frame`.
 
     `net` gives logits, (batch, actions), and values, (batch, 1). A rollout is `steps` steps of each
     of `streams`. `rate_factor(frame)` multiplies the optimizer's learning rate.
@@ -35,11 +35,9 @@ class PpoAgent:
         seed: int,
     ) -> None:
         self.net, self.optimizer, self.rule = net, optimizer, rule
-        self.frame = self.episodes = self.updates = 0
         self._streams, self._steps, self._rate_factor = streams, steps, rate_factor
         self._device = next(net.parameters()).device
         self._random = np.random.default_rng(seed)
-        self._losses = LossMeter()
         self._observations: NDArray[Any] = streams.reset()[0]
 
     def advance(self, frame: int, episode: int | None = None) -> list[Episode]:
@@ -65,19 +63,16 @@ class PpoAgent:
 
     def take_statistics(self) -> dict[str, float]:
         rate = self.optimizer.param_groups[0]["lr"] * self._rate_factor(self.frame)
-        return {"charts/learning_rate": rate} | self._losses.take("losses/ppo_loss")
+        return {"charts/learning_rate": rate} | self._take_loss("losses/ppo_loss")
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "counts": (self.frame, self.episodes, self.updates),
-            "loss": (self._losses.total, self._losses.count),
+        return super().state_dict() | {
             "random": self._random.bit_generator.state,
             "streams": list(self._streams.get_attr("saved")),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frame, self.episodes, self.updates = state["counts"]
-        self._losses = LossMeter(*state["loss"])
+        super().load_state_dict(state)
         self._random.bit_generator.state = state["random"]
         self._streams.set_attr("saved", state["streams"])
         self._observations = self._streams.reset()[0]
@@ -122,12 +117,11 @@ class PpoAgent:
             order = self._tensor(self._random.permutation(len(experience.actions)))
             for rows in order.split(rule.batch_size):
                 loss = ppo_loss(self.net, experience.rows(rows), rule)
-                self._losses.add(loss.item(), self.frame)
+                self._count_update(loss.item())
                 self.optimizer.zero_grad()
                 loss.backward()
                 nn.utils.clip_grad_norm_(parameters, rule.max_grad_norm, foreach=True)
                 self.optimizer.step()
-                self.updates += 1
         for group, rate in groups:
             group["lr"] = rate
 

@@ -1,8 +1,8 @@
 """One episode as a GIF that a person can see: scaled up, with the score above it."""
 
 import io
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from growrl.agents.environments import Environment
-from growrl.agents.evaluation import Act
+from growrl.agents.evaluation import Act, play
 from growrl.errors import GrowrlError
 
 _SHORTEST_SIDE = 320
@@ -36,10 +36,9 @@ def record_episode(
 ) -> Recording:
     """Play the episode of `seed`, at `rate` frames a second. `env` must render "rgb_array"."""
     font = ImageFont.load_default(_FONT_SIZE)
-    pictures, steps = [], []
-    for step in _play(act, env, seed, most_frames):
-        steps.append(step)
-        pictures.append(_picture(_render(env), step, font))
+    pictures = []
+    for step in islice(play(act, env, seed), most_frames + 1):
+        pictures.append(_picture(_render(env), *step[:2], font))
     rate = rate or env.metadata.get("render_fps") or _DEFAULT_RATE
     delay = max(_SHORTEST_MS, round(1000 / rate / _TICK_MS) * _TICK_MS)
     file = io.BytesIO()
@@ -51,21 +50,7 @@ def record_episode(
         duration=[delay] * (len(pictures) - 1) + [_LAST_FRAME_MS],
         loop=0,
     )
-    return Recording(file.getvalue(), *steps[-1])
-
-
-_Step = tuple[float, int, bool]
-
-
-def _play(act: Act, env: Environment, seed: int, most_frames: int) -> Iterator[_Step]:
-    """The score, the frame and whether it is the end: after the reset, and after each action."""
-    observation, _ = env.reset(seed=seed)
-    score, frame, ended = 0.0, 0, False
-    yield score, frame, ended
-    while not ended and frame < most_frames:
-        observation, reward, terminal, truncated, _ = env.step(act(observation))
-        score, frame, ended = score + float(reward), frame + 1, bool(terminal or truncated)
-        yield score, frame, ended
+    return Recording(file.getvalue(), *step)
 
 
 def _render(env: Environment) -> NDArray[np.uint8]:
@@ -85,14 +70,13 @@ def _render(env: Environment) -> NDArray[np.uint8]:
     return scaled.astype(np.uint8)
 
 
-def _picture(pixels: NDArray[np.uint8], step: _Step, font: Any) -> Image.Image:
+def _picture(pixels: NDArray[np.uint8], score: float, frame: int, font: Any) -> Image.Image:
     board = Image.fromarray(pixels)
     scale = -(-_SHORTEST_SIDE // min(board.size))
     board = board.resize((board.width * scale, board.height * scale), Image.Resampling.NEAREST)
     picture = Image.new("RGB", (board.width, board.height + _BANNER_HEIGHT), _BANNER_COLOUR)
     picture.paste(board, (0, _BANNER_HEIGHT))
     draw, middle = ImageDraw.Draw(picture), _BANNER_HEIGHT // 2
-    score, frame, _ = step
     draw.text((_MARGIN, middle), f"score {score:g}", "white", font, "lm")
     draw.text((board.width - _MARGIN, middle), f"frame {frame:,}", "silver", font, "rm")
     # With one palette for all frames, the file holds only what changes between them.

@@ -11,6 +11,7 @@ from growrl.errors import GrowrlError
 from growrl.kernels.sampling import OPEN, STEP, TERMINAL, draw, follow
 
 _BYTES_BESIDE_A_FRAME = 8
+_ARRAYS = ("frames", "actions", "rewards", "flags", "depths")
 
 
 class Batch(NamedTuple):
@@ -124,21 +125,15 @@ class Replay:
         return rows.reshape(len(slots), *self.shape)
 
     def state_dict(self) -> dict[str, Any]:
-        arrays = {name: array[: self.filled] for name, array in self._arrays().items()}
+        arrays = {name: getattr(self, name)[: self.filled] for name in _ARRAYS}
         return {**arrays, "newest": self.newest, "draws": self.draws}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore in place: a compiled learner keeps references to the arrays."""
         self.filled, self.newest, self.draws = len(state["flags"]), state["newest"], state["draws"]
-        for name, array in self._arrays().items():
-            array[: self.filled] = state[name]
+        for name in _ARRAYS:
+            getattr(self, name)[: self.filled] = state[name]
         self.flags[self.filled :] = OPEN
-
-    def _arrays(self) -> dict[str, NDArray[Any]]:
-        return {
-            name: getattr(self, name)
-            for name in ("frames", "actions", "rewards", "flags", "depths")
-        }
 
     def _advance(self) -> None:
         slot = self.newest + 1

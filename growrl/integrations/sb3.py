@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from growrl import surgery
 from growrl.errors import GrowrlError, missing_extra
-from growrl.options import parse_count
+from growrl.options import Count, Options
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.tracker import Tracker, read_state
 
@@ -32,6 +33,11 @@ __all__ = ["TrackerCallback"]
 _BATCH_SIZE = 256
 # Keeps the validation episodes apart from those that the model's own seed gives to training.
 _VALIDATION_SEEDS = 1_000_000
+
+
+class _Validation(Options):
+    validate_every: Count = Field(ge=1)
+    episodes: Count = Field(ge=1)
 
 
 class _Batch(NamedTuple):
@@ -78,8 +84,8 @@ class TrackerCallback(BaseCallback):
         if not isinstance(schedule, Schedule) or not isinstance(validation_env, gym.Env | VecEnv):
             raise GrowrlError("Pass a growrl.Schedule, then an environment for validation.")
         self._schedule, self._resume_from = schedule, resume_from
-        self._every = _positive("validate_every", validate_every)
-        self._episodes = _positive("episodes", episodes)
+        checked = _Validation(validate_every=validate_every, episodes=episodes)
+        self._every, self._episodes = checked.validate_every, checked.episodes
         self._env: VecEnv = (
             validation_env
             if isinstance(validation_env, VecEnv)
@@ -209,13 +215,3 @@ class TrackerCallback(BaseCallback):
             future *= self.model.gamma if discounts is None else discounts
         chosen = net(batch.inputs).gather(1, data.actions.long())
         return nn.functional.smooth_l1_loss(chosen, data.rewards + (1 - data.dones) * future)
-
-
-def _positive(name: str, value: object) -> int:
-    try:
-        count = parse_count(value)
-    except ValueError as error:
-        raise GrowrlError(f"{name}: {error}.") from None
-    if count < 1:
-        raise GrowrlError(f"{name} must be at least 1, not {value!r}.")
-    return count

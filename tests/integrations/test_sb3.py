@@ -125,7 +125,7 @@ def test_mistakes_are_named():
         dqn().learn(200, callback=callback(plan=[{"step": "distill", "network": "mlp:4"}]))
     with pytest.raises(GrowrlError, match="no tracker yet"):
         _ = callback().tracker
-    with pytest.raises(GrowrlError, match="validate_every must be at least 1"):
+    with pytest.raises(GrowrlError, match="validate_every: 0 is not allowed"):
         TrackerCallback(growrl.Schedule(), gym.make("CartPole-v1"), validate_every=0)
 
 
