@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from growrl.tracking.machine import PhaseMachine
-from growrl.tracking.progress import Order
+from growrl.tracking.plan import make_tasks
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import read_score
+from growrl.tracking.steps.base import Context, Step
 
 EPISODES = 10
 
@@ -62,9 +63,9 @@ class Network:
     def parameters(self) -> int:
         return 1
 
-    def apply(self, order: Order) -> str:
+    def apply(self, step: Step, context: Context) -> tuple[str, dict]:
         self.changed = True
-        return order.step.step
+        return step.step, {}
 
     def roll_back(self) -> None:
         self.changed = False
@@ -80,7 +81,7 @@ def verdicts(
 ) -> list[str]:
     """The verdict on each try in one trace."""
     network = Network()
-    machine = PhaseMachine(schedule, network)
+    machine = PhaseMachine(schedule, make_tasks(schedule, lambda _: 1), network)
     score, found = world.level, []
     while not machine.state.complete:
         walk, churn = rng.normal(size=2)

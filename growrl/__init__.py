@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from growrl import runtime
     from growrl.compression.search import compress
-    from growrl.errors import GrowrlError
+    from growrl.errors import GrowrlError, NothingToDoError, PluginError
     from growrl.policies import export, load
     from growrl.runs.scoring import evaluate
     from growrl.runs.training import train
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from growrl.studies.report.publish import report
     from growrl.studies.tuning.launch import tune
     from growrl.surgery import (
+        Dendrite,
         add_dendrites,
         distill,
         prune,
@@ -30,13 +31,18 @@ if TYPE_CHECKING:
         wrap,
     )
     from growrl.tracking.schedule import Schedule
+    from growrl.tracking.steps.base import Step
     from growrl.tracking.tracker import Tracker
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Dendrite",
     "GrowrlError",
+    "NothingToDoError",
+    "PluginError",
     "Schedule",
+    "Step",
     "Tracker",
     "add_dendrites",
     "compress",
@@ -60,7 +66,8 @@ __all__ = [
 ]
 
 _HOMES = dict.fromkeys(__all__, "surgery") | {
-    "GrowrlError": "errors",
+    **dict.fromkeys(("GrowrlError", "NothingToDoError", "PluginError"), "errors"),
+    "Step": "tracking.steps.base",
     "Schedule": "tracking.schedule",
     "Tracker": "tracking.tracker",
     "export": "policies",
@@ -75,8 +82,8 @@ _HOMES = dict.fromkeys(__all__, "surgery") | {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "runtime":
-        return import_module("growrl.runtime")
+    if name in ("runtime", "surgery"):
+        return import_module(f"growrl.{name}")
     if name in _HOMES:
         return getattr(import_module(f"growrl.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'growrl' has no attribute {name!r}")

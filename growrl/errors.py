@@ -34,6 +34,10 @@ class NothingToDoError(GrowrlError):
     """An operation or a step has nothing to change within its limits, and has changed nothing."""
 
 
+class NotYetError(NothingToDoError):
+    """This stage of a step has nothing to change, but a later one may."""
+
+
 class PluginError(GrowrlError):
     """A user's own step, criterion, trigger or dendrite failed. `__cause__` has its traceback."""
 

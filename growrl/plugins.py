@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from pydantic import PlainSerializer, PlainValidator
 
 from growrl.errors import GrowrlError, NothingToDoError, PluginError, suggest
+from growrl.files import search_working_folder
 from growrl.options import clean_key
 
 # A built-in is a plug-in that growrl ships. Each has one line here, and a file of its own.
@@ -53,11 +54,11 @@ def name_of(code: Any) -> str:
 
 def check_name(kind: str, given: Any) -> Any:
     """`given` with a clean spelling, if it is callable or could name a `kind`. Imports nothing."""
-    choices = BUILT_IN.get(kind, {})
+    built_in = BUILT_IN.get(kind, {})
     if callable(given):
         return given
     name = str(given).strip()
-    if clean_key(name) in choices:
+    if clean_key(name) in built_in:
         return clean_key(name)
     if re.search(r"\.py:|[/\\]", name):
         raise GrowrlError(
@@ -70,7 +71,7 @@ def check_name(kind: str, given: Any) -> Any:
             "Pass it again from Python, or define it at the top level of a module."
         )
     if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name):
-        hint = f"{suggest(name, choices)} " if choices else ""
+        hint = f"{suggest(name, built_in)} " if built_in else ""
         raise GrowrlError(f"Unknown {kind} {name!r}. {hint}Name your own as package.module:name.")
     return name
 
@@ -81,6 +82,8 @@ def find(kind: str, given: Any) -> Any:
     if callable(name):
         return name
     module_name, _, attribute = BUILT_IN.get(kind, {}).get(name, name).partition(":")
+    if ":" in name:
+        search_working_folder()
     try:
         module = import_module(module_name)
     except ImportError as error:
@@ -89,11 +92,23 @@ def find(kind: str, given: Any) -> Any:
         ) from None
     except Exception as error:
         raise PluginError(f"{kind} {name}", f"could not be imported ({error!r})") from error
-    found = reduce(lambda owner, key: getattr(owner, key, None), attribute.split("."), module)
+    found: Any = module
+    for key in attribute.split("."):
+        found = getattr(found, key, None)
     if not callable(found):
         names = [key for key, value in vars(module).items() if callable(value)]
         raise GrowrlError(f"Unknown {kind} {name!r}. {suggest(attribute, names)}")
     return found
+
+
+def choices(kind: str) -> str:
+    """What a setting may name, for its help."""
+    return f"{', '.join(BUILT_IN[kind])} or module:name"
+
+
+def label(code: Any) -> str:
+    """The name of `code` without its module, for logs."""
+    return re.split("[:.]", name_of(code))[-1]
 
 
 def plugin_setting(kind: str) -> tuple[PlainValidator, PlainSerializer]:

@@ -1,7 +1,6 @@
 """Gathering states from play, and teaching a student a teacher's choices on them."""
 
 import random
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,8 @@ from torch import nn
 
 from growrl.agents.episodes import EpisodeStream
 from growrl.agents.evaluation import Act, exploring
-from growrl.agents.fused import FusedStudent, obstacle
-from growrl.agents.fused.tutor import tutor
-from growrl.agents.torch_learner import greedy_action
-from growrl.surgery.distillation.config import Course
-from growrl.surgery.distillation.operation import give_course
+from growrl.agents.fused import compile_distillation, greedy_actor
+from growrl.surgery import distill
 
 _EPSILON = 0.03  # so that the states include slips, and how to recover from them
 _VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
@@ -36,14 +32,6 @@ def gather(
     return states
 
 
-def quickest_act(net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Act:
-    """The greedy action of `net`, on the CPU: compiled, if the kernels cover it."""
-    optimizer = torch.optim.Adam(net.parameters())
-    if obstacle(net, optimizer, None, dtype, "cpu"):
-        return partial(greedy_action, net.eval(), torch.device("cpu"))
-    return FusedStudent(net, optimizer, shape, dtype).act
-
-
 class Classroom:
     """A teacher, and a growing store of states on which students learn to choose as it does."""
 
@@ -61,13 +49,16 @@ class Classroom:
     def teach(self, net: nn.Module, steps: int, peak_rate: float) -> Act:
         """Train `net` for one cycle of the learning rate. Returns its greedy action."""
         values, seed = torch.cat(self._values), int(self._random.integers(2**31))
-        course = Course(
+        compile_distillation(net)
+        distill(
+            net,
+            values,
+            self._states,
             steps=steps,
             learning_rate=peak_rate,
             temperature=self._temperature,
             value_weight=_VALUE_WEIGHT,
-            states=len(values),
+            seed=seed,
         )
-        give_course(net, values, self._states, course, None, seed, tutor)
         state = self._states[0][0].numpy()
-        return quickest_act(net, state.shape, state.dtype)
+        return greedy_actor(net, state.shape, state.dtype)

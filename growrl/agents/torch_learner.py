@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from growrl.agents.learner import UpdateRule
 from growrl.agents.replay import Batch, Replay
+from growrl.surgery.analysis.calling import action_values
 
 LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "huber": functional.huber_loss,
@@ -29,22 +30,25 @@ def values_and_targets(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Both are (batch,). Without a `target`, `net` gives the next states' values too."""
     with torch.no_grad():
-        next_values = (net if target is None else target)(batch.next_inputs)  # (batch, actions)
+        next_values = _values(net if target is None else target, batch.next_inputs)
         if rule.double_q and target is not None:
-            chosen = net(batch.next_inputs).argmax(1, keepdim=True)
+            chosen = _values(net, batch.next_inputs).argmax(1, keepdim=True)
             best = next_values.gather(1, chosen).squeeze(1)
         else:
             best = next_values.amax(1)
         targets = batch.returns + batch.discounts * best
-    values = net(batch.inputs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
+    values = _values(net, batch.inputs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)
     return values, targets.to(values.dtype)
 
 
 def greedy_action(net: nn.Module, device: torch.device, observation: NDArray[Any]) -> int:
-    """The action of the highest value. Of several outputs, the first has the values."""
+    """The action of the highest value."""
     with torch.no_grad():
-        outputs = net(torch.as_tensor(observation[None], device=device))
-    return int((outputs[0] if isinstance(outputs, tuple) else outputs).argmax())
+        return int(_values(net, torch.as_tensor(observation[None], device=device)).argmax())
+
+
+def _values(net: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    return action_values(net, net(inputs))  # (batch, actions)
 
 
 class TorchLearner:

@@ -19,10 +19,11 @@ Setting = int | str | tuple[int, ...]
 
 @dataclass(frozen=True)
 class DendritePlan:
-    """One dendrite. Its geometry is its layer's."""
+    """One dendrite. `kind` is a fingerprint of its class, and is empty for the additive one."""
 
     activation: str
     masked: bool = False
+    kind: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class LayerPlan:
     settings: Mapping[str, Setting] = field(default_factory=dict)
     masked: bool = False
     dendrites: tuple[DendritePlan, ...] = ()
+
+    @property
+    def stacked(self) -> tuple[DendritePlan, ...]:
+        """The dendrites, if all are additive. A policy spells any others out in its graph."""
+        return () if any(dendrite.kind for dendrite in self.dendrites) else self.dendrites
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Blueprint:
                 },
                 "masked": plan.masked,
                 "dendrites": [
-                    {"activation": dendrite.activation, "masked": dendrite.masked}
+                    {key: value for key, value in vars(dendrite).items() if value != ""}
                     for dendrite in plan.dendrites
                 ],
             }
@@ -87,7 +93,11 @@ def _read_layer(entry: object) -> LayerPlan:
         {key: _setting(name, value) for key, value in _field(entry, "settings", dict).items()},
         _field(entry, "masked", bool),
         tuple(
-            DendritePlan(_field(item, "activation", str), _field(item, "masked", bool))
+            DendritePlan(
+                _field(item, "activation", str),
+                _field(item, "masked", bool),
+                str(item.get("kind", "")),
+            )
             for item in _field(entry, "dendrites", list)
         ),
     )

@@ -207,9 +207,9 @@ def _check_blueprint(blueprint: Blueprint, layout: Layout) -> None:
         expected: Mapping[str, Shape | None] = plan.shapes
         if plan.kind in WEIGHT_RANKS:
             weight = plan.shapes["weight"]
-            expected = layer_shapes(weight, "bias" in plan.shapes, len(plan.dendrites))
+            expected = layer_shapes(weight, "bias" in plan.shapes, len(plan.stacked))
             masks = [member(name, key) in layout.masked for key in ("weight", "dendrites.weight")]
-            require(masks == [plan.masked, any(d.masked for d in plan.dendrites)], problem)
+            require(masks == [plan.masked, any(d.masked for d in plan.stacked)], problem)
             groups = checks.integer(plan.settings.get("groups", 1), "a number of groups", 1)
             sizes = {"out_features": weight[0], "out_channels": weight[0]}
             sizes |= {"in_features": weight[1], "in_channels": weight[1] * groups}
@@ -231,6 +231,6 @@ def _check_graph(graph: Graph, signature: Signature, blueprint: Blueprint, layou
             plan = blueprint.layers.get(name)
             require(
                 node.attributes.get("dendrites", [])
-                == [dendrite.activation for dendrite in (plan.dendrites if plan else ())],
+                == [dendrite.activation for dendrite in (plan.stacked if plan else ())],
                 f"its blueprint and its graph disagree on the dendrites of {name[:60]!r}",
             )

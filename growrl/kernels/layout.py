@@ -153,15 +153,13 @@ class Batches(Struct):
     discounts: Floats
 
 
-class Course(Struct):
+class DistillData(Struct):
     """States with their targets, and the batches and learning rates of some steps on them."""
 
     frames: Bytes  # (states, frame_bytes)
-    targets: Floats  # (states, actions): probabilities, or room for the outputs
+    policy: Floats  # (states, actions): the teacher's probabilities
     levels: Floats  # (states,): targets for the mean output
     level_weight: float
-    learns: int
     batch_size: int
     rows: Ints  # (steps, batch_size)
     rates: Annotated[Any, np.float64]  # (steps,)
-    losses: Floats  # (steps,)

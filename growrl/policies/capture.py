@@ -22,7 +22,7 @@ from growrl.policies.recorder import recording
 from growrl.policies.tape import CONSTANT, CaptureError, Tape
 from growrl.policies.tensors import stored_modules, to_array
 from growrl.runtime.program import Program
-from growrl.surgery.analysis.calling import call, first_line, placement
+from growrl.surgery.analysis.calling import call_as_policy, first_line, placement
 from growrl.surgery.analysis.layouts import own_tensors
 from growrl.surgery.analysis.state import observing
 
@@ -67,7 +67,7 @@ def _record(net: nn.Module, signature: Signature, size: int) -> _Record:
         inputs = probe(net, signature, size)
         tape = Tape(signature.leaves(inputs), stored)
         with recording(net, tape):
-            outputs, structure = take_apart(call(net, inputs))
+            outputs, structure = take_apart(call_as_policy(net, inputs))
     if not is_plain(outputs, structure):
         raise CaptureError("it returns something other than tensors in tuples, lists or dicts")
     return *tape.keep(outputs), structure
@@ -142,7 +142,7 @@ def _check(net: nn.Module, signature: Signature, graph: Graph, tensors: dict[str
             computed = program([*map(to_float32, signature.leaves(probe(net, signature, size)))])
             # Twice, to expose a network that carries state from one call to the next.
             for problem in ("its recording does not compute what it does", _VARIES):
-                outputs = take_apart(call(net, probe(net, signature, size)))[0]
+                outputs = take_apart(call_as_policy(net, probe(net, signature, size)))[0]
                 pairs = zip(computed, map(to_float32, outputs), strict=True)
                 if not all(agrees(ours, theirs, tolerance) for ours, theirs in pairs):
                     raise CaptureError(problem)

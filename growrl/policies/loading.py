@@ -18,10 +18,10 @@ from growrl.policies.network import PolicyNetwork, empty_layer
 from growrl.policies.tensors import scratch_buffers, unstacked
 from growrl.surgery import wrap
 from growrl.surgery.analysis.calling import call_as, first_line, placement, tensors_in
-from growrl.surgery.analysis.layers import Dendrite, Host, set_dendrites, set_mask
+from growrl.surgery.analysis.layers import Host
 from growrl.surgery.analysis.layouts import named_tensors, own_tensors
-from growrl.surgery.analysis.state import autograd, is_wrapped, observing, remember, wrapping_of
-from growrl.surgery.transaction.structure import apply_blueprint
+from growrl.surgery.analysis.state import autograd, is_wrapped, observing, savepoint, wrapping_of
+from growrl.surgery.transaction.structure import MismatchError, apply_blueprint, fit_dendrites
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -52,33 +52,29 @@ def load(path: str | os.PathLike[str], *, into: nn.Module | None = None) -> nn.M
 
 
 def _load_into(net: nn.Module, policy: PolicyFile, path: str | os.PathLike[str]) -> nn.Module:
-    if is_wrapped(net) and wrapping_of(net).rig is not None:
+    if is_wrapped(net) and wrapping_of(net).train_state is not None:
         raise GrowrlError(
             "Cannot load a policy into a network that a Tracker holds: its optimizer and followers "
             "would be left behind. Load first, then make the Tracker."
         )
-    put_back = remember(net, weights=True)
     try:
-        # A blueprint would reshape a network for another game just as readily.
-        before = _output_shapes(net, policy.signature)
-        apply_blueprint(net, policy.blueprint)
-        arrays = unstacked(policy.weights, net)
-        known = {member(n, key) for n, m in net.named_modules() for key in own_tensors(m)}
-        for name in sorted(arrays.keys() - known - named_tensors(net).keys()):
-            if not name.startswith(CONSTANT_PREFIX):
-                raise GrowrlError(f"the network has no tensor {name!r}")
-        _fill(net, arrays)
-        if (after := _output_shapes(net, policy.signature)) != before:
-            raise GrowrlError(f"the policy's outputs have the shapes {after}, not {before}")
-        if policy.signature is not None and not is_wrapped(net):
-            wrap(net, _example(net, policy.signature))
-    except BaseException as error:
-        put_back()
-        if not isinstance(error, GrowrlError):
-            raise
-        cause = first_line(error).removeprefix("The structure does not fit this network: ")
+        with savepoint(net):
+            # A blueprint would reshape a network for another game just as readily.
+            before = _output_shapes(net, policy.signature)
+            apply_blueprint(net, policy.blueprint)
+            arrays = unstacked(policy.weights, net)
+            known = {member(n, key) for n, m in net.named_modules() for key in own_tensors(m)}
+            for name in sorted(arrays.keys() - known - named_tensors(net).keys()):
+                if not name.startswith(CONSTANT_PREFIX):
+                    raise MismatchError(f"the network has no tensor {name!r}")
+            _fill(net, arrays)
+            if (after := _output_shapes(net, policy.signature)) != before:
+                raise MismatchError(f"the policy's outputs have the shapes {after}, not {before}")
+            if policy.signature is not None and not is_wrapped(net):
+                wrap(net, _example(net, policy.signature))
+    except MismatchError as error:
         raise GrowrlError(
-            f"{path} does not fit this {type(net).__name__}: {cause.split('. Use ')[0]}. "
+            f"{path} does not fit this {type(net).__name__}: {error.cause}. "
             "Pass an instance of the class that was exported, made for the same game."
         ) from error
     return net
@@ -90,7 +86,7 @@ def _fill(net: nn.Module, arrays: dict[str, Array]) -> None:
         if name not in arrays and (name in optional or name.endswith("num_batches_tracked")):
             continue
         if name not in arrays or arrays[name].shape != tensor.shape:
-            raise GrowrlError(f"the file has no tensor {name!r} of shape {list(tensor.shape)}")
+            raise MismatchError(f"the file has no tensor {name!r} of shape {list(tensor.shape)}")
         with torch.no_grad():
             tensor.copy_(torch.tensor(arrays[name]))
 
@@ -103,7 +99,7 @@ def _output_shapes(net: nn.Module, signature: Signature | None) -> list[list[int
         with observing(net):
             outputs = call_as(convention, net, _example(net, signature))
     except Exception as error:  # The user's forward may refuse an input in any way.
-        raise GrowrlError(
+        raise MismatchError(
             f"the network fails on observations of shape {signature.shapes} ({first_line(error)})"
         ) from error
     return [list(output.shape[1:]) for output in tensors_in(outputs)]
@@ -197,12 +193,7 @@ def _add_layers(
         for buffer in layer.buffers():
             buffer.zero_()
         if plan is not None and isinstance(layer, Host):
-            dendrites = [Dendrite(layer, k, d.activation) for k, d in enumerate(plan.dendrites)]
-            set_dendrites(layer, dendrites)
-            masked = [plan.masked, *(dendrite.masked for dendrite in plan.dendrites)]
-            for stage, has_mask in zip([layer, *dendrites], masked, strict=True):
-                if has_mask:
-                    set_mask(layer, stage, torch.ones_like(layer.weight, dtype=torch.bool))
+            fit_dendrites(layer, replace(plan, dendrites=plan.stacked))
         parent, key = _parent(net, name)
         parent.add_module(key, layer)
 

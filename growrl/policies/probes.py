@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from growrl.format.signature import INPUT_DTYPES, Input, Signature, take_apart
 from growrl.surgery.analysis.calling import (
-    call,
+    call_as_policy,
     calling_convention,
     example_input,
     map_tensors,
@@ -63,7 +63,7 @@ def takes_batches(net: nn.Module, signature: Signature) -> bool:
     for size in _TRIAL_SIZES:
         try:
             with observing(net):
-                first = tensors_in(call(net, probe(net, signature, size)))[0]
+                first = tensors_in(call_as_policy(net, probe(net, signature, size)))[0]
         except Exception:  # The user's forward may refuse a wrong guess in any way.
             return False
         if first.shape[:1] != (size,):

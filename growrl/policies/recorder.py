@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,15 @@ from growrl.policies.tape import UNSUPPORTED, CaptureError, Tape
 from growrl.policies.translation import geometry, translate
 from growrl.surgery.analysis.calling import tensors_in
 from growrl.surgery.analysis.layers import (
+    MASK,
+    Dendrite,
     dendrites_of,
     has_foreign_forward,
     has_torchs_forward,
     is_stock,
+    own_output,
+    stacked_dendrites,
+    with_dendrites,
 )
 from growrl.surgery.analysis.layouts import own_tensors
 
@@ -37,9 +43,20 @@ def recording(net: nn.Module, tape: Tape) -> Iterator[None]:
             op, attributes = layer
             if own_tensors(module):
                 attributes["layer"] = name
-            vars(module)["forward"] = recorder.as_one_node(module.forward, op, attributes)
+            if dendrites_of(module) and not stacked_dendrites(module):
+                own = recorder.as_one_node(partial(own_output, module), op, attributes)
+                vars(module)["forward"] = partial(_spelled_out, module, own)
+            else:
+                vars(module)["forward"] = recorder.as_one_node(module.forward, op, attributes)
+        if isinstance(module, Dendrite) and not stacked_dendrites(module.layer):
+            module._buffers.pop(MASK, None)  # Masked weights are stored as zeros.
     with _ReadGuard(tape), recorder:
         yield
+
+
+def _spelled_out(layer: Any, own: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Dendrites of other kinds are recorded operation by operation, so the file needs no code."""
+    return with_dendrites(layer, input, own(input))
 
 
 def _as_layer(module: nn.Module) -> tuple[str, dict[str, Any]] | None:
@@ -48,7 +65,7 @@ def _as_layer(module: nn.Module) -> tuple[str, dict[str, Any]] | None:
     if has_foreign_forward(module) or hooked or nn.utils.parametrize.is_parametrized(module):
         return None
     if is_stock(module):
-        activations = [dendrite.activation for dendrite in dendrites_of(module)]
+        activations = [dendrite.activation for dendrite in stacked_dendrites(module)]
         attributes: dict[str, Any] = {"dendrites": activations} if activations else {}
         if not isinstance(module, nn.Conv1d | nn.Conv2d):
             return "linear", attributes

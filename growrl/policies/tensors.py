@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 from growrl.format.encoding import Array, Weights
 from growrl.format.graph import member
-from growrl.surgery.analysis.layers import MASK, dendrites_of, mask_of
+from growrl.surgery.analysis.layers import MASK, mask_of, stacked_dendrites
 from growrl.surgery.analysis.layouts import own_tensors
 
 
@@ -25,8 +25,8 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def stored_modules(net: nn.Module) -> dict[str, nn.Module]:
-    """Every module but the dendrites, which are stored with their layers."""
-    dendrites = {dendrite for module in net.modules() for dendrite in dendrites_of(module)}
+    """Every module but the additive dendrites, which are stored with their layers."""
+    dendrites = {dendrite for module in net.modules() for dendrite in stacked_dendrites(module)}
     return {name: module for name, module in net.named_modules() if module not in dendrites}
 
 
@@ -63,7 +63,7 @@ def weights_of(net: nn.Module) -> Weights:
 def _stack_dendrites(
     layer: str, module: nn.Module, tensors: dict[str, Array], masks: dict[str, Array]
 ) -> None:
-    dendrites = dendrites_of(module)
+    dendrites = stacked_dendrites(module)
     for key in ("weight", "bias", "gate", "links"):
         parts = [part for dendrite in dendrites if (part := getattr(dendrite, key)) is not None]
         if parts:
@@ -100,7 +100,7 @@ def unstacked(weights: Weights, net: nn.Module) -> dict[str, Array]:
     for layer, module in stored_modules(net).items():
         if mask_of(module) is not None:
             arrays[member(layer, MASK)] = weights.masks[member(layer, "weight")]
-        dendrites, stack = dendrites_of(module), member(layer, "dendrites")
+        dendrites, stack = stacked_dendrites(module), member(layer, "dendrites")
         for key in ("weight", "bias", "gate", "links"):
             start, stacked = 0, arrays.pop(f"{stack}.{key}", None) if dendrites else None
             for k, dendrite in enumerate(dendrites):

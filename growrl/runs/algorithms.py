@@ -14,7 +14,7 @@ from growrl.agents.dqn import DqnAgent, Pace, Variations
 from growrl.agents.environments import Environment, dimensions, make_environment
 from growrl.agents.episodes import EpisodeStream
 from growrl.agents.factory import require_memory
-from growrl.agents.fused import FusedLearner, obstacle
+from growrl.agents.fused import AutoLearner, FusedLearner, skip_reason
 from growrl.agents.learner import Learner, UpdateRule
 from growrl.agents.ppo import PpoAgent
 from growrl.agents.ppo_loss import Experience, PpoRule, ppo_loss
@@ -25,7 +25,7 @@ from growrl.agents.rewards import RewardScale
 from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.agents.torch_learner import TorchLearner, td_loss
 from growrl.agents.vector import make_streams
-from growrl.errors import GrowrlError
+from growrl.errors import SettingError
 from growrl.runs.settings import Settings
 
 _SURGERY_BATCH = 256
@@ -69,7 +69,7 @@ class Dqn:
     def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]:
         settings, replay = self._settings, self._replay
         torch_only = [key for key in ("prioritized", "noisy", "passes") if getattr(settings, key)]
-        problem = obstacle(self._net, optimizer, self._rule, replay.dtype, settings.device)
+        problem = skip_reason(self._net, optimizer, replay.dtype, settings.device)
         if torch_only or replay.stack > 1:
             problem = f"it does not cover {torch_only[0] if torch_only else 'stacked frames'}"
         backend = _backend(settings, problem)
@@ -79,7 +79,7 @@ class Dqn:
             reward_scale=RewardScale() if settings.standardize_rewards else None
         )
         if backend.name == "fused":
-            learner = FusedLearner(*arguments)
+            learner = (FusedLearner if settings.backend == "fused" else AutoLearner)(*arguments)
         else:
             plain = learner = (PrioritizedLearner if settings.prioritized else TorchLearner)(
                 *arguments
@@ -160,8 +160,10 @@ def _backend(settings: Settings, problem: str | None) -> Backend:
             "fused", "as asked" if settings.backend == "fused" else "the fastest for this network"
         )
     if settings.backend == "fused":
-        raise GrowrlError(
-            f"backend: the fused learner cannot run this: {problem}. Use --backend auto or torch."
+        raise SettingError(
+            "backend",
+            f"the fused learner cannot run this: {problem}.",
+            "Use --backend auto or torch.",
         )
     return Backend("torch", f"the fused learner cannot run this: {problem}")
 

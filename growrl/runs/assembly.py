@@ -15,12 +15,14 @@ from growrl import surgery
 from growrl.agents.agent import Agent
 from growrl.agents.environments import Environment, dimensions, make_environment, reward_threshold
 from growrl.agents.factory import Heads, build_network
-from growrl.agents.fused.tutor import tutor
+from growrl.agents.fused import compile_distillation
 from growrl.agents.seeds import part_seed
-from growrl.errors import GrowrlError
+from growrl.errors import SettingError
+from growrl.plugins import find, name_of
 from growrl.runs.algorithms import Algorithm, Dqn, Ppo
-from growrl.runs.playoff import Playoff
+from growrl.runs.reevaluation import Reevaluation
 from growrl.runs.settings import Settings
+from growrl.surgery.analysis.calling import action_values
 from growrl.tracking.tracker import Tracker
 
 
@@ -33,7 +35,7 @@ class Parts:
     agent: Agent
     sample_inputs: Callable[[], torch.Tensor]  # recent observations, (batch, *observation)
     validation_env: Environment
-    playoff: Playoff
+    playoff: Reevaluation
     backend: str
     backend_reason: str
 
@@ -68,8 +70,8 @@ def assemble(settings: Settings) -> Parts:
     env = make_environment(settings.env, settings.episode_limit, frame_skip=settings.frame_skip)
     shape, _, actions = dimensions(env)
     if settings.stop_at_threshold and reward_threshold(env) is None:
-        raise GrowrlError(
-            f"stop_at_threshold: {settings.env} has no reward threshold. Turn it off."
+        raise SettingError(
+            "stop_at_threshold", f"{settings.env} has no reward threshold.", "Turn it off."
         )
     heads = Heads(settings.dueling, settings.noisy, critic=settings.agent == "ppo")
 
@@ -78,9 +80,11 @@ def assemble(settings: Settings) -> Parts:
 
     example = torch.tensor(env.reset(seed=0)[0][None], device=device)
     outputs = [(1, actions), (1, 1)] if heads.critic else [(1, actions)]
-    net = _wrapped(network(settings.network), example, outputs, settings.network)
+    net = _wrapped(network(settings.network), example, outputs, settings)
+    if settings.backend != "torch":
+        compile_distillation(net)
     algorithm: Algorithm = (Ppo if settings.agent == "ppo" else Dqn)(settings, net, env)
-    playoff = Playoff(settings, env)
+    playoff = Reevaluation(settings, env)
     tracker = Tracker(
         net,
         settings.schedule,
@@ -91,7 +95,6 @@ def assemble(settings: Settings) -> Parts:
         loss=algorithm.loss,
         seed=part_seed(seed, "tracker"),
         student=network,
-        _tutor=None if settings.backend == "torch" else tutor,
         _referee=playoff.latest_wins,
     )
     agent, backend = algorithm.agent(tracker.optimizer)
@@ -102,27 +105,36 @@ def assemble(settings: Settings) -> Parts:
 def _device(settings: Settings) -> torch.device:
     device = torch.device(settings.device)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise GrowrlError(
-            f"device: PyTorch {torch.__version__} sees {count} CUDA devices here, so there is no "
-            f"{settings.device}. Use --device cpu, or install a CUDA build on a machine with a GPU."
+        raise SettingError(
+            "device",
+            f"PyTorch {torch.__version__} sees {count} CUDA devices, and no {settings.device}.",
+            "Use --device cpu, or install a CUDA build on a machine with a GPU.",
         )
     return device
 
 
 def _wrapped(
-    net: nn.Module, example: torch.Tensor, outputs: list[tuple[int, int]], name: str
+    net: nn.Module, example: torch.Tensor, outputs: list[tuple[int, int]], settings: Settings
 ) -> nn.Module:
+    if settings.action_values:
+        if settings.agent != "dqn":
+            raise SettingError("action_values", "it is for DQN, and this is PPO.", "Remove it.")
+        surgery.wrap(net, example, action_values=find("function", settings.action_values))
     found: object
     try:
         with torch.no_grad():
             result = copy.deepcopy(net).eval()(example)
+            if surgery.is_wrapped(net) and len(outputs) == 1:
+                result = action_values(net, result)
         found = [tuple(part.shape) for part in (result if len(outputs) > 1 else [result])]
     except (RuntimeError, TypeError, AttributeError) as error:
         found = str(error).partition("\n")[0]
     if found != outputs:
-        raise GrowrlError(
-            f"network: {name} must map a {example.dtype} batch of {tuple(example.shape)} to "
-            f"outputs of {outputs}, and gave: {found}. Convert the observation in `forward`."
+        raise SettingError(
+            "network",
+            f"{name_of(settings.network)} must map a {example.dtype} batch of "
+            f"{tuple(example.shape)} to outputs of {outputs}, and gave: {found}.",
+            "Convert the observation in `forward`, or the outputs with `action_values`.",
         )
     return surgery.wrap(net, example)
 

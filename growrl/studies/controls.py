@@ -1,15 +1,14 @@
 """What an arm must beat before its result is credited to growth."""
 
 from dataclasses import replace
-from typing import Any
 
 from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment, dense_treatment
 from growrl.studies.spec import ScratchSpec
-from growrl.tracking.plan import CUTTING, GROWING
-from growrl.tracking.schedule import Step
+from growrl.tracking.plan import last_cut
+from growrl.tracking.steps.widen import Widen
 
 # Few channels and many units, as many of each, and a bottleneck. Which is best differs by game.
 _SHAPES = {"conv": ("conv:4x32", "conv:8x8", "conv:10-2x16"), "mlp": ("mlp:32", "mlp:32x32")}
@@ -19,11 +18,10 @@ _RATE_FACTORS = (1, 2, 4)
 def promised_size(settings: Settings) -> int | None:
     """The size that a run will end at, or just under; None if only its result can tell."""
     steps = settings.schedule.plan
-    if steps and _last_cut(steps) <= max(_places(steps, GROWING), default=-1):
+    cut = last_cut(steps)
+    if steps and (cut < 0 or steps[cut].replaces or any(step.growth for step in steps[cut:])):
         return None
-    return (
-        None if steps and steps[_last_cut(steps)].network else settings.schedule.target_parameters
-    )
+    return settings.schedule.target_parameters
 
 
 def without_dendrites(
@@ -31,10 +29,10 @@ def without_dendrites(
 ) -> Treatment:
     """`arm`, whose runs have `settings`, with `size` parameters spent on plain units instead."""
     steps, sizer = settings.schedule.plan, design.sizer(settings)
-    if not _places(steps, {"dendrites"}):
+    if not any(step.growth and step.dendritic for step in steps):
         raise GrowrlError("controls: its plan has no dendrites step. Remove 'no-dendrites'.")
-    plain = [step for step in steps if step.step != "dendrites" and step.prune_what == "units"]
-    plan: list[dict[str, Any]] = [step.model_dump(mode="json") for step in plain]
+    plain = [step for step in steps if not step.dendritic]
+    plan = [step.as_table() for step in plain]
     # The first step that is left must wait as long as the one that went.
     if plan and "first" in steps[0].model_fields_set:
         plan[0].setdefault("first", steps[0].first)
@@ -44,8 +42,8 @@ def without_dendrites(
     schedule |= {"plan": plan, "target_parameters": size, "max_parameters": None}
     students = [step for step in plan if step.get("network")]
     start = students[-1]["network"] if students else settings.network
-    cut = _last_cut(plain)
-    if cut >= 0 and not plain[cut].network and sizer.parameters(start) >= size:
+    cut = last_cut(plain)
+    if cut >= 0 and plain[cut].cuts and sizer.parameters(start) >= size:
         return control.changed(schedule=schedule)
     # No cut makes the size, so the network that the dendrites grew on is built that large.
     start_size = sizer.parameters(start)
@@ -57,9 +55,8 @@ def without_dendrites(
         if fitted and not arm.branch_at:
             control = control.changed(network=fitted)
         elif start_size < size:
-            grown = [{**step.model_dump(mode="json"), "step": "widen"} for step in steps]
-            kept = zip(steps, grown, strict=True)
-            schedule["plan"] = [new for old, new in kept if old.step in GROWING]
+            grown = [step for step in steps if step.growth]
+            schedule["plan"] = [step.as_table() | {"step": Widen} for step in grown]
             schedule["max_parameters"] = size
     return control.changed(schedule=schedule)
 
@@ -87,12 +84,3 @@ def scratch_grid(
         for network in networks
         for rate in rates
     ]
-
-
-def _places(steps: tuple[Step, ...], names: set[str] | frozenset[str]) -> list[int]:
-    return [place for place, step in enumerate(steps) if step.step in names]
-
-
-def _last_cut(steps: tuple[Step, ...] | list[Step]) -> int:
-    cuts = (place for place, step in enumerate(steps) if step.step in CUTTING or step.network)
-    return max(cuts, default=-1)

@@ -1,13 +1,14 @@
 """Preparing any network for the operations, and describing what they can do to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
+from growrl.plugins import fault, running
 from growrl.surgery.analysis.calling import call_as, first_line, map_tensors, placement, tensors_in
 from growrl.surgery.analysis.layers import dendrites_of, stages_of
 from growrl.surgery.analysis.layouts import named_tensors
@@ -41,7 +42,9 @@ class LayerRow:
     """Each operation that skips this layer, with the reason."""
 
 
-def wrap(net: Net, example_input: Any) -> Net:
+def wrap(
+    net: Net, example_input: Any, *, action_values: Callable[[Any], Tensor] | None = None
+) -> Net:
     """Prepare `net` for growing and pruning, in place, and return it.
 
     Its outputs, parameters, `state_dict` and speed stay as they are. A warning names the layers
@@ -51,6 +54,8 @@ def wrap(net: Net, example_input: Any) -> Net:
         net: Any module. Its class needs no edits.
         example_input: A small batch that `net` takes: a tensor, or a tuple or dict of them, which
             may stand for several arguments.
+        action_values: Maps what `net` returns to [states, actions], where that is a distribution
+            or the like. Distillation and export go by it. Wrapping again keeps it.
     """
     if not isinstance(net, nn.Module):
         raise GrowrlError(f"wrap takes an instance of nn.Module, not a {type(net).__name__}.")
@@ -61,19 +66,27 @@ def wrap(net: Net, example_input: Any) -> Net:
         example = map_tensors(lambda t: t.detach().to(device, copy=True), example_input)
     if not tensors_in(example):
         raise GrowrlError("example_input holds no tensor. Give a batch that the network takes.")
-    wrapping = Wrapping(example, _convention(net, example), dtype)
-    if is_wrapped(net):
-        old: Wrapping = getattr(net, ATTRIBUTE)
-        old.example, old.convention, old.dtype = example, wrapping.convention, dtype
-    else:
-        setattr(net, ATTRIBUTE, wrapping)
+    convention, outputs = _convention(net, example)
+    if action_values is not None:
+        _check_action_values(action_values, outputs)
+    wrapping = getattr(net, ATTRIBUTE) if is_wrapped(net) else Wrapping(example, convention, dtype)
+    wrapping.example, wrapping.convention, wrapping.dtype = example, convention, dtype
+    wrapping.action_values = action_values or wrapping.action_values
+    setattr(net, ATTRIBUTE, wrapping)
     # The other operations' limits are normal for a custom layer or a norm, and worth no warning.
     NetworkAnalysis(net).warn(["prune"])
     return net
 
 
-def _convention(net: nn.Module, example: Any) -> Convention:
-    """Whether a tuple or dict is several arguments or one, found by trying."""
+def _check_action_values(function: Callable[[Any], Tensor], outputs: Any) -> None:
+    with running("function", function), autograd(False):
+        values = function(outputs)
+    if not isinstance(values, Tensor) or values.ndim != 2 or values.isnan().any():
+        raise fault("function", function, "must give action values as [states, actions], no NaN")
+
+
+def _convention(net: nn.Module, example: Any) -> tuple[Convention, Any]:
+    """Whether a tuple or dict is several arguments or one, found by trying; and the outputs."""
     conventions: list[Convention] = ["single"]
     if isinstance(example, tuple | list):
         conventions.insert(0, "args")
@@ -89,7 +102,7 @@ def _convention(net: nn.Module, example: Any) -> Convention:
             continue
         if not tensors_in(outputs):
             raise GrowrlError("The network returns no tensor. Wrap the module that gives values.")
-        return convention
+        return convention, outputs
     # A TypeError only says that this way of passing the arguments was the wrong one.
     cause = next((error for error in errors if not isinstance(error, TypeError)), errors[0])
     raise GrowrlError(

@@ -6,6 +6,8 @@ from growrl.tracking import pacing
 from growrl.tracking.plan import Task
 from growrl.tracking.progress import Progress
 from growrl.tracking.schedule import Schedule
+from growrl.tracking.triggers import Phase, ask, validations
+from growrl.tracking.verdicts import oriented
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,21 @@ class Clock:
         """Why the phase ends now, if it does."""
         state, step = self.state, self._task.step
         age = state.validation - state.since
-        if step.trigger == "never":
+        if not self._task.trigger.automatic:
             return None
         if state.ready:
             return "going on from the restored network"
-        if step.trigger == "plateau" and state.history.stale >= self.patience():
-            return f"no improvement in {_validations(state.history.stale)}"
+        scores = [oriented(score.mean, self.schedule) for score in state.history.recent]
+        phase = Phase(state.phase, scores, age, state.history.stale, self.patience(), step)
         if first := self._awaited():
             if state.validation >= first:
                 return f"scheduled for validation {first}"
-        elif step.trigger == "fixed" and age >= step.every:
-            return f"scheduled after {_validations(step.every)}"
+        elif cause := ask(self._task.trigger, phase):
+            return cause
         elif self.schedule.cap_phases and state.first_phase and age >= state.first_phase:
-            return f"the phase is as long as the first one, {_validations(state.first_phase)}"
+            return f"the phase is as long as the first one, {validations(state.first_phase)}"
         if state.due is not None and state.validation >= state.due:
-            return f"the phase has had its share of the budget, {_validations(age)}"
+            return f"the phase has had its share of the budget, {validations(age)}"
         return None
 
     def _awaited(self) -> int | None:
@@ -51,8 +53,8 @@ class Clock:
         step = self._task.step
         return (self.state.stage == "growth" and step.growth_patience) or step.patience
 
-    def instalments(self, binding: bool) -> tuple[int, int]:
-        """How many there will be, and how far apart."""
+    def stages(self, binding: bool) -> tuple[int, int]:
+        """How many stages there will be, and how far apart."""
         stages, interval = self._task.stages, self._task.step.stage_every
         room = self.allowance("instalments") if stages > 1 else None
         if binding and (end := pacing.deadline(self.schedule)) is not None:
@@ -65,12 +67,12 @@ class Clock:
 
     def allowance(self, stage: pacing.Stage) -> int | None:
         """The most validations that the budget gives to `stage`, if it begins now."""
-        state, step = self.state, self._task.step
+        state, length = self.state, self._task.trigger.length(self._task.step)
         wait = None
         if state.ready:
             wait = 1
-        elif step.trigger == "fixed" and not self._awaited():
-            wait = max(state.since + step.every - state.validation, 0)
+        elif length is not None and not self._awaited():
+            wait = max(state.since + length - state.validation, 0)
         return pacing.allowance(self._ahead(stage, wait), state.validation, self.schedule)
 
     def _ahead(self, stage: pacing.Stage, wait: int | None) -> list[pacing.Stretch]:
@@ -89,7 +91,3 @@ class Clock:
         if end is None or cut is None or (cut is self._task and self.state.attempt):
             return False
         return self.state.validation >= end - min(cut.stages - 1, end // 4)
-
-
-def _validations(count: int) -> str:
-    return f"{count} validation{'' if count == 1 else 's'}"

@@ -1,9 +1,9 @@
 """What the tracker reports after a validation."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Phase = Literal["normal", "growth"]
+PhaseName = Literal["normal", "growth"]
 Kind = Literal["restructure", "switch", "keep", "rollback", "skip", "complete"]
 
 
@@ -15,8 +15,10 @@ class Decision:
     step: str | None
     reason: str
     validation: int
-    phase: Phase
+    phase: PhaseName
     parameters: int
+    details: dict[str, Any] = field(default_factory=dict, hash=False)
+    """What a restructuring's operation reported, such as the units that it removed."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -24,6 +26,17 @@ class Decision:
     def __str__(self) -> str:
         what = f"{self.kind} ({self.step})" if self.step else self.kind
         return f"validation {self.validation}, {what}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One validation. `phase` and `parameters` are those of the network that made the score."""
+
+    validation: int
+    score: float
+    standard_error: float | None
+    phase: PhaseName
+    parameters: int
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,23 @@
-"""The phase machine: scores in, orders and decisions out. No torch and no I/O.
+"""The phase machine: scores in, steps and decisions out. No torch and no I/O.
 
-    waiting --trigger--> instalments --> growth --> trial --trigger--> keep or roll back
+    waiting --trigger--> stages --> growth --> trial --trigger--> keep or roll back
 
-Only gradual steps have instalments, and only growing ones a growth phase.
+Only gradual steps have several stages, and only growing ones a growth phase.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
 
+from growrl.errors import NothingToDoError, NotYetError
+from growrl.plugins import label
 from growrl.tracking.clock import Clock
-from growrl.tracking.decisions import Decision, Event, Kind, Phase
+from growrl.tracking.decisions import Decision, Event, Kind, Row
 from growrl.tracking.pacing import Stage
-from growrl.tracking.plan import Task, make_tasks
-from growrl.tracking.progress import (
-    Attempt,
-    NothingToDoError,
-    NotYetError,
-    Order,
-    Progress,
-    Subject,
-)
+from growrl.tracking.plan import Task
+from growrl.tracking.progress import Attempt, Progress, Subject
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import History, Level, Score
+from growrl.tracking.steps.base import Context
 from growrl.tracking.verdicts import Verdict, change, judge_cut, judge_growth, oriented
 
 _CHANGES = ("restructure", "switch", "rollback")
@@ -32,11 +29,8 @@ _SPENT = "the budget is spent"
 class PhaseMachine:
     """Takes `subject` through the schedule's plan. All of its state is in `state`."""
 
-    def __init__(
-        self, schedule: Schedule, subject: Subject, student_sizes: Mapping[str, int] | None = None
-    ) -> None:
-        self.schedule, self.subject = schedule, subject
-        self.tasks = make_tasks(schedule, student_sizes or {})
+    def __init__(self, schedule: Schedule, tasks: Sequence[Task], subject: Subject) -> None:
+        self.schedule, self.tasks, self.subject = schedule, tuple(tasks), subject
         self._binding = next((i for i, task in enumerate(self.tasks) if task.binding), None)
         self._reset()
 
@@ -45,19 +39,17 @@ class PhaseMachine:
         if self.tasks:
             self._pace("waiting")
 
-    @property
-    def phase(self) -> Phase:
-        return "growth" if self.state.stage == "growth" else "normal"
-
-    def merit(self, score: Score) -> Score:
+    def smoothed_score(self, score: Score) -> Score:
         """What the network that has just made `score` is probably worth. Ask before `advance`."""
-        return self.state.history.merit(self._upward(score), self.schedule.window)
+        return self.state.history.smoothed(self._upward(score), self.schedule.window)
 
     def advance(self, score: Score, *, force: bool = False) -> Event:
         """Take one validation's score, and act on it."""
         state = self.state
         state.validation += 1
-        earlier = len(state.decisions)
+        error = None if score.variance is None else score.variance**0.5
+        size, earlier = self.subject.parameters(), len(state.decisions)
+        state.rows.append(Row(state.validation, score.mean, error, state.phase, size))
         settings = self.schedule if state.complete else self._task.step
         state.history.add(
             self._upward(score),
@@ -76,7 +68,7 @@ class PhaseMachine:
         self._reset()
         self.state.history = other.history
 
-    def changed_by_hand(self, operation: str, *, resized: bool) -> None:
+    def changed_by_hand(self, summary: str, details: dict[str, Any], *, resized: bool) -> None:
         """Record an outside operation. A new size ends the open try, lest a rollback undo it."""
         state = self.state
         if resized:
@@ -87,7 +79,7 @@ class PhaseMachine:
                 self._close(Verdict(True, "kept unjudged, as the network was resized by hand"))
                 state.task -= unfinished
             state.history, state.since, state.ready = History(), state.validation, False
-        self._record("restructure", "by hand", operation)
+        self._record("restructure", "by hand", summary, details)
         if resized:
             self._wait()
 
@@ -116,7 +108,7 @@ class PhaseMachine:
         elif spent and not (state.attempt and state.stage == "instalments"):
             self._give_verdict(_SPENT)
         elif state.stage == "instalments":
-            self._continue_instalments(at_once=force or spent)
+            self._next_stage(at_once=force or spent)
         elif cause := (_FORCED if force else self._clock.trigger()):
             if state.stage == "growth":
                 self.end_growth(cause)
@@ -138,66 +130,69 @@ class PhaseMachine:
         binding = task.binding and self._over_target()
         state.ready = False
         kind: Kind = "restructure"
+        details: dict[str, Any] = {}
         try:
-            if task.binding and not binding and task.step.network is None:
+            if task.binding and not binding and not task.step.replaces:
                 raise NothingToDoError("the network already meets target_parameters")
-            stages, interval = self._clock.instalments(binding)
+            stages, interval = self._clock.stages(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
             self.subject.begin()
-            done = self.subject.apply(self._order(1))
-        except NotYetError as obstacle:
-            kind, done = "skip", str(obstacle)
-        except NothingToDoError as obstacle:
+            done, details = self.subject.apply(task.step, self._context(1))
+        except NotYetError as skip_reason:
+            kind, done = "skip", _clause(skip_reason)
+        except NothingToDoError as skip_reason:
             if state.attempt:
                 self.subject.keep()
             state.attempt = None
-            self._record("skip", str(obstacle))
+            self._record("skip", _clause(skip_reason))
             self._next_task()
             self._carry_on(cause)
             return
         state.first_phase = state.first_phase or state.history.seen
         tries = f" (try {state.failures + 1} of {task.step.tries})" if state.failures else ""
-        self._applied(1, f"{cause}; {done}{tries}", kind)
+        self._applied(1, f"{cause}; {done}{tries}", details, kind)
 
-    def _order(self, stage: int) -> Order:
+    def _context(self, stage: int) -> Context:
         state, schedule = self.state, self.schedule
         assert state.attempt
         past_target = self._binding is not None and state.task > self._binding
         limits = [schedule.max_parameters, schedule.target_parameters if past_target else None]
-        return Order(
-            self._task.step,
-            stage,
-            state.attempt.stages,
-            state.failures,
-            target=schedule.target_parameters if state.attempt.binding else None,
-            limit=min(filter(None, limits), default=None),
+        return Context(
+            stage=stage,
+            stages=state.attempt.stages,
+            failures=state.failures,
+            target_parameters=schedule.target_parameters if state.attempt.binding else None,
+            max_parameters=min(filter(None, limits), default=None),
         )
 
-    def _continue_instalments(self, *, at_once: bool) -> None:
+    def _next_stage(self, *, at_once: bool) -> None:
         state, attempt = self.state, self.state.attempt
         assert attempt
         if at_once or state.validation - state.since >= attempt.interval:
             stage = attempt.stages if at_once else attempt.stage + 1
             try:
-                self._applied(stage, self.subject.apply(self._order(stage)))
-            except NothingToDoError as obstacle:
-                self._applied(stage, str(obstacle), "skip")
+                self._applied(stage, *self.subject.apply(self._task.step, self._context(stage)))
+            except NothingToDoError as skip_reason:
+                self._applied(stage, _clause(skip_reason), {}, "skip")
 
-    def _applied(self, stage: int, reason: str, kind: Kind = "restructure") -> None:
+    def _applied(
+        self, stage: int, reason: str, details: dict[str, Any], kind: Kind = "restructure"
+    ) -> None:
         attempt, task = self.state.attempt, self._task
         assert attempt
         attempt.stage = stage
         if attempt.stages > 1:
-            reason += f" (instalment {stage} of {attempt.stages})"
+            reason += f" (stage {stage} of {attempt.stages})"
         self._enter(
             "instalments" if stage < attempt.stages else "growth" if task.holds else "trial"
         )
-        self._record(kind, reason)
+        self._record(kind, reason, details=details)
         if task.holds:
             self._record("switch", "only the new parameters train")
-        if task.lesson and stage == attempt.stages:
-            lesson = Order(task.lesson, stage + 1, stage + 1, self.state.failures)
-            self._record("restructure", self.subject.apply(lesson), "distill")
+        if task.sequel and stage == attempt.stages:
+            context = Context(stage=stage + 1, stages=stage + 1, failures=self.state.failures)
+            done, details = self.subject.apply(task.sequel, context)
+            self._record("restructure", done, label(task.sequel.step), details)
 
     def _end_trial(self, cause: str) -> None:
         state, task = self.state, self.state.task
@@ -205,9 +200,9 @@ class PhaseMachine:
             self._carry_on(cause, again=state.task == task)
         elif self._wait():
             same_timing = state.task == task or self._task.follows
-            state.ready = same_timing and self._task.step.trigger == "plateau"
+            state.ready = same_timing and self._task.trigger.outlasts_rollback
             self._pace("waiting")
-            if state.due == state.validation and self._task.step.trigger != "never":
+            if state.due == state.validation and self._task.trigger.automatic:
                 self._start("the budget leaves no time to wait")
 
     def _carry_on(self, cause: str, *, again: bool = False) -> None:
@@ -228,7 +223,7 @@ class PhaseMachine:
         elif attempt.binding:
             story = change(attempt.before, self._level(), self.schedule)
             verdict = Verdict(True, f"{story}: a cut to target_parameters always stays")
-        elif task.grows:
+        elif task.step.growth:
             verdict = judge_growth(attempt.before, self._level(), task.step, self.schedule)
         else:
             uncut = state.uncut or attempt.before
@@ -247,7 +242,7 @@ class PhaseMachine:
         if verdict.keep:
             self.subject.keep()
             self._record("keep", verdict.reason)
-            if not task.grows:
+            if not task.step.growth:
                 # What the target cost cannot be won back by undoing later steps.
                 state.uncut = None if attempt.binding else state.uncut or attempt.before
             state.kept, state.failures = state.kept + 1, 0
@@ -308,8 +303,16 @@ class PhaseMachine:
         allowed = self._clock.allowance(stage)
         self.state.due = None if allowed is None else self.state.validation + allowed
 
-    def _record(self, kind: Kind, reason: str, step: str | None = None) -> None:
+    def _record(
+        self, kind: Kind, reason: str, step: str | None = None, details: Any = None
+    ) -> None:
         state = self.state
         step = step or (None if kind == "complete" else self._task.name)
         size = self.subject.parameters()
-        state.decisions.append(Decision(kind, step, reason, state.validation, self.phase, size))
+        state.decisions.append(
+            Decision(kind, step, reason, state.validation, state.phase, size, details or {})
+        )
+
+
+def _clause(error: NothingToDoError) -> str:
+    return str(error).rstrip(".") or "the step has nothing to do"

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from growrl.tracking.plan import Task
 from growrl.tracking.schedule import Schedule
 
+# What the tracker is doing. Tracker files call the stages of a gradual step "instalments".
 Stage = Literal["waiting", "instalments", "growth", "trial"]
 
 # Plateau phases end by this share of the budget, so that a last rollback has time to train on.
@@ -94,12 +95,12 @@ def _one_try(task: Task, urgent: bool) -> Iterator[tuple[Stage, Stretch]]:
         yield "instalments", Stretch((task.stages - 1) * task.step.stage_every, True, urgent)
     if task.holds:
         yield "growth", Stretch(*_phase(task, _GROWTH, task.step.growth_patience), urgent)
-    weight = 1.0 if task.grows else _AFTER_CUT
+    weight = 1.0 if task.step.growth else _AFTER_CUT
     yield "trial", Stretch(*_phase(task, weight), urgent and not task.binding)
 
 
 def _phase(task: Task, weight: float, patience: int | None = None) -> tuple[float, bool]:
     step = task.step
-    if step.trigger == "fixed":
-        return step.every, True
+    if (length := task.trigger.length(step)) is not None:
+        return length, True
     return weight * (step.warmup + 1 + (patience or step.patience)), False

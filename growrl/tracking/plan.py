@@ -1,14 +1,18 @@
 """A schedule's plan as tasks: the units that get one snapshot and one verdict each."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from growrl.tracking.schedule import Schedule, Step
+from growrl.errors import UnusedSettingWarning
+from growrl.plugins import label
+from growrl.tracking.schedule import Schedule, StepDefaults
+from growrl.tracking.steps.base import Step
+from growrl.tracking.steps.prune import Prune
+from growrl.tracking.steps.settings import StepSettings
+from growrl.tracking.triggers import Trigger, as_trigger
 
-GROWING = frozenset({"dendrites", "widen"})
-CUTTING = frozenset({"prune", "sparsify"})
 _TIMING = ("trigger", "patience", "warmup", "every")
-_SPARSIFY_STAGES = 8
 
 
 @dataclass(frozen=True)
@@ -16,71 +20,80 @@ class Task:
     """One step with all its settings filled in."""
 
     step: Step
+    trigger: Trigger
     first: int | None
-    """The validation that it waits for, under the fixed trigger."""
+    """The validation that it waits for, if its trigger goes by `first`."""
     follows: bool
     """It has the timing of the task before, so the trigger that ends that one starts this one."""
-    lesson: Step | None = None
-    """A distill step that completes this cut."""
+    sequel: Step | None = None
+    """A step that completes this cut, such as a distillation."""
     binding: bool = False
     """It is the cut to `target_parameters`."""
 
     @property
     def name(self) -> str:
-        return self.step.step
+        return label(self.step.step)
 
     @property
-    def grows(self) -> bool:
-        return self.name in GROWING
+    def steps(self) -> list[Step]:
+        return [self.step, self.sequel] if self.sequel else [self.step]
 
     @property
     def holds(self) -> bool:
         """Whether a growth phase follows it."""
-        return self.grows and self.step.growth_patience != 0
+        return self.step.growth and self.step.growth_patience != 0
 
     @property
     def stages(self) -> int:
-        if self.grows or self.name == "distill":
-            return 1
-        return self.step.stages or (_SPARSIFY_STAGES if self.name == "sparsify" else 1)
+        step = self.step
+        return (step.uses("stages") and (step.stages or step.default_stages)) or 1
 
     @property
     def repeats(self) -> int:
-        return 1 if self.binding or self.step.network else self.step.repeats
+        return 1 if self.binding or self.step.replaces else self.step.repeats
 
 
-def make_tasks(schedule: Schedule, student_sizes: Mapping[str, int]) -> tuple[Task, ...]:
-    """`student_sizes` has the parameter count of each `network` that the plan names."""
-    steps, binding = _with_binding_cut(schedule, student_sizes)
+def make_tasks(schedule: Schedule, size_after: Callable[[Step], int]) -> tuple[Task, ...]:
+    """`size_after` gives the parameters that a step leaves if it replaces the network."""
+    steps, binding = _with_binding_cut(schedule, size_after)
     tasks: list[Task] = []
     for index, given in enumerate(steps):
         step, last = schedule.settings(given), tasks[-1] if tasks else None
-        first = step.first if last is None or "first" in given.model_fields_set else None
-        first = first if step.trigger == "fixed" else None
-        own_timing = given.model_fields_set & {*_TIMING, "first"}
-        teaches = step.step == "distill" and step.network is None and not own_timing
-        if last and teaches and last.name in CUTTING and last.lesson is None:
-            tasks[-1] = replace(last, lesson=step)
+        trigger, own_timing = as_trigger(step.trigger), given.overrides & {*_TIMING, "first"}
+        if last and last.step.cuts and not last.sequel and step.completes_cut and not own_timing:
+            tasks[-1] = replace(last, sequel=step)
             continue
+        for key in sorted(own_timing & {"every", "first"} - set(trigger.reads)):
+            _warn(f"The {label(step.step)} step's trigger, {label(step.trigger)}, ignores `{key}`.")
+        waits = "first" in trigger.reads and (last is None or "first" in own_timing)
+        first = step.first if waits else None
         same = last is not None and all(getattr(step, k) == getattr(last.step, k) for k in _TIMING)
-        tasks.append(Task(step, first, same and first is None, binding=index == binding))
+        tasks.append(Task(step, trigger, first, same and first is None, binding=index == binding))
+    for key in sorted(StepDefaults.model_fields.keys() - StepSettings.model_fields.keys()):
+        changed = getattr(schedule, key) != StepDefaults.model_fields[key].default
+        if changed and steps and not any(step.uses(key) for step in steps):
+            _warn(f"No step of the plan uses the schedule's `{key}`.")
     return tuple(tasks)
 
 
+def last_cut(steps: Sequence[Step]) -> int:
+    """The place of the last step that sets the network's size, or -1."""
+    return max((at for at, step in enumerate(steps) if step.cuts or step.replaces), default=-1)
+
+
 def _with_binding_cut(
-    schedule: Schedule, student_sizes: Mapping[str, int]
+    schedule: Schedule, size_after: Callable[[Step], int]
 ) -> tuple[list[Step], int | None]:
     """The steps and the place of the one that meets the target, added if the plan has none."""
-    steps, target = list(schedule.plan), schedule.target_parameters
+    steps, target, cut = list(schedule.plan), schedule.target_parameters, last_cut(schedule.plan)
     if target is None:
         return steps, None
-    cuts = [index for index, step in enumerate(steps) if step.step in CUTTING or step.network]
-    if cuts:
-        student = steps[cuts[-1]].network
-        if student is None or student_sizes[student] <= target:
-            return steps, cuts[-1]
-    place = len(steps)
-    if steps and steps[-1].step == "distill" and steps[-1].network is None:
-        place -= 1
-    steps.insert(place, Step(step="prune"))
+    if cut >= 0 and (steps[cut].cuts or size_after(schedule.settings(steps[cut])) <= target):
+        return steps, cut
+    place = len(steps) - bool(steps and steps[-1].completes_cut)
+    steps.insert(place, Prune())
     return steps, place
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UnusedSettingWarning, stacklevel=5)

@@ -1,37 +1,15 @@
-"""The phase machine's state, and the orders that it gives to whatever holds the network."""
+"""The phase machine's state, and what it asks of whatever holds the network."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter
 
-from growrl.tracking.decisions import Decision
+from growrl.tracking.decisions import Decision, PhaseName, Row
 from growrl.tracking.pacing import Stage
-from growrl.tracking.schedule import Step
 from growrl.tracking.scores import History, Level
-
-
-@dataclass(frozen=True)
-class Order:
-    """Apply instalment `stage` (from 1) of `stages` of `step`."""
-
-    step: Step
-    stage: int = 1
-    stages: int = 1
-    failures: int = 0
-    """Earlier tries of this step that were rolled back."""
-    target: int | None = None
-    """Cut to this many parameters, and not by the step's own ratio."""
-    limit: int | None = None
-    """Do not grow past this many parameters."""
-
-
-class NothingToDoError(Exception):
-    """An order cannot change the network, and has not. The message says why."""
-
-
-class NotYetError(NothingToDoError):
-    """As `NothingToDoError`, but a later instalment may find something to do."""
+from growrl.tracking.steps.base import Context, Step
 
 
 class Subject(Protocol):
@@ -42,8 +20,8 @@ class Subject(Protocol):
     def begin(self) -> None:
         """Take the snapshot that `roll_back` returns to."""
 
-    def apply(self, order: Order) -> str:
-        """Carry out `order` and say what changed, or raise `NothingToDoError`."""
+    def apply(self, step: Step, context: Context) -> tuple[str, dict[str, Any]]:
+        """Say what changed, and give the details; or raise `NothingToDoError`."""
 
     def release(self) -> None:
         """End a growth phase."""
@@ -89,6 +67,15 @@ class Progress:
     decisions: list[Decision] = field(default_factory=list)
     reported: int = 0
     """How many of the decisions have been in an event."""
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def phase(self) -> PhaseName:
+        return "growth" if self.stage == "growth" else "normal"
+
+    def copy(self) -> "Progress":
+        """Each field is replaced or changed one level down, so a copy need go no deeper."""
+        return Progress(**{key: copy.copy(value) for key, value in vars(self).items()})
 
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = _PROGRESS.dump_python(self, mode="json")

@@ -12,26 +12,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from growrl.errors import GrowrlError
+from growrl.surgery.transaction.moments import OptimizerFactory, checked_factory
 
-OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 SchedulerFactory = Callable[[Optimizer], Any]
 
 
-class Rates:
+class LearningRates:
     """Stands between the caller's factories and the optimizer that is rebuilt from them."""
 
     def __init__(self, optimizer: OptimizerFactory, scheduler: SchedulerFactory | None) -> None:
-        if not callable(optimizer):
-            raise GrowrlError(
-                "optimizer must be a function, since the parameters change: "
-                "optimizer=lambda params: torch.optim.Adam(params)."
-            )
         if scheduler is not None and not callable(scheduler):
             raise GrowrlError(
                 "scheduler must be a function, since it is rebuilt: "
                 "scheduler=lambda optimizer: StepLR(optimizer, 10)."
             )
-        self._build_optimizer, self._build_scheduler = optimizer, scheduler
+        self._build_optimizer, self._build_scheduler = checked_factory(optimizer), scheduler
         self._optimizer: Optimizer | None = None
         self._groups_before: list[dict[str, Any]] = []
         self.scheduler: Any = None
@@ -53,32 +48,28 @@ class Rates:
                 stacklevel=4,
             )
 
-    def restart(self, share: float) -> None:
-        """Just after the optimizer was rebuilt: start anew at `share` of the factory's rate."""
+    def restart(self, share: float | None, factor: float = 1.0) -> None:
+        """Just after the optimizer was rebuilt: start anew at `share` of the factory's rate.
+
+        With None, the rate that it had and its scheduler carry on. Either is times `factor`.
+        """
         assert self._optimizer
-        self._scale(share)
-        if self._build_scheduler is not None:
+        groups = self._optimizer.param_groups
+        if share is None:
+            for group, before in zip(groups, self._groups_before, strict=False):
+                group.update({key: value for key, value in before.items() if key != "param_names"})
+            if hasattr(self.scheduler, "base_lrs"):
+                self.scheduler.base_lrs = [rate * factor for rate in self.scheduler.base_lrs]
+        for group in groups:
+            if (scale := (share or 1) * factor) != 1 and group.get("lr") is not None:
+                group["lr"] = group["lr"] * scale
+        if share is not None and self._build_scheduler is not None:
             scheduler = self._build_scheduler(self._optimizer)
             if not all(hasattr(scheduler, name) for name in ("step", "state_dict")):
                 raise GrowrlError(
                     f"The scheduler function must return a scheduler, not {scheduler!r}."
                 )
             self.scheduler = scheduler
-
-    def carry_on(self, factor: float) -> None:
-        """Just after the optimizer was rebuilt: go on at `factor` times the rate that it had."""
-        assert self._optimizer
-        for group, before in zip(self._optimizer.param_groups, self._groups_before, strict=False):
-            group.update({key: value for key, value in before.items() if key != "param_names"})
-        self._scale(factor)
-        if hasattr(self.scheduler, "base_lrs"):
-            self.scheduler.base_lrs = [rate * factor for rate in self.scheduler.base_lrs]
-
-    def _scale(self, factor: float) -> None:
-        assert self._optimizer
-        for group in self._optimizer.param_groups:
-            if factor != 1 and group.get("lr") is not None:
-                group["lr"] = group["lr"] * factor
 
     def step(self, score: float) -> None:
         if self.scheduler is None:

@@ -98,7 +98,7 @@ class History:
     """Counted validations since the last improvement."""
 
     def add(self, score: Score, *, warmup: int, window: int, min_gain: float) -> None:
-        self.recent = [*self.recent, score][-3 * window :]
+        self.recent = [*self.recent, score]
         self.seen += 1
         if self.seen <= warmup:
             return
@@ -113,7 +113,7 @@ class History:
         if improved or self.counted <= span:
             self.bar = now
 
-    def merit(self, score: Score, window: int) -> Score:
+    def smoothed(self, score: Score, window: int) -> Score:
         """What the network that has just made `score` is probably worth.
 
         The highest of many noisy scores is mostly luck. So a score moves towards the mean of the
@@ -133,7 +133,7 @@ class History:
         count = min(window, math.ceil(self.seen / 2))
         if self.stale >= patience:
             count = min(count, self.stale + 1)
-        means = [score.mean for score in self.recent]
+        means = [score.mean for score in self.recent[-3 * window :]]
         bends = [abs(a - 2 * b + c) for a, b, c in zip(means, means[1:], means[2:], strict=False)]
         enough = len(means) >= _FEWEST_FOR_SCATTER
         return _smooth(self.recent[-count:], tuple(bends) if enough else ())

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,22 @@ from torch import Tensor, nn
 from growrl import storage, surgery
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.state import wrapping_of
-from growrl.surgery.distillation.config import Tutor
 from growrl.surgery.transaction.freezer import holds_of
-from growrl.tracking import operations
-from growrl.tracking.decisions import Decision, Event, Phase
+from growrl.surgery.transaction.moments import OptimizerFactory
+from growrl.tracking.best_networks import BestNetworks
+from growrl.tracking.decisions import Decision, Event, PhaseName
+from growrl.tracking.executor import PlanExecutor
 from growrl.tracking.machine import PhaseMachine
 from growrl.tracking.progress import Progress
-from growrl.tracking.rates import OptimizerFactory, Rates, SchedulerFactory
+from growrl.tracking.rates import LearningRates, SchedulerFactory
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import read_score
+from growrl.tracking.steps.recycle import Recycle
+from growrl.tracking.supplies import Referee, Supplies
 from growrl.tracking.verdicts import oriented
-from growrl.tracking.workshop import Workshop
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _VERSION = 1
 
@@ -49,6 +54,7 @@ class Tracker:
         loss: `loss(net, batch)`, the training loss.
         student: Builds a fresh instance of the network's class from a distill step's `network`.
         seed: For all of the tracker's randomness. By default, what `torch.manual_seed` was given.
+        on_decision: Called with each `Decision`, once its validation has been recorded.
     """
 
     def __init__(
@@ -63,18 +69,25 @@ class Tracker:
         loss: Callable[[Any, Any], Tensor] | None = None,
         student: Callable[[str], nn.Module] | None = None,
         seed: int | None = None,
-        _tutor: Tutor | None = None,  # not public: how growrl's own loop compiles distillation
-        _referee: operations.Referee | None = None,  # not public: how it checks a teacher
+        on_decision: Callable[[Decision], object] | None = None,
+        _referee: Referee | None = None,  # not public: how growrl's own loop checks a teacher
     ) -> None:
         wrapping_of(net)
         _check_arguments(schedule, seed)
-        supplies = operations.Supplies(batches, loss, student, _tutor, _referee)
-        sizes = operations.student_sizes(net, schedule, supplies)
+        supplies = Supplies(batches, loss, student, on_decision, _referee)
+        tasks, rates = supplies.checked_tasks(net, schedule), LearningRates(optimizer, scheduler)
         seed = torch.initial_seed() if seed is None else int(seed)
-        self._shop = Workshop(net, schedule, supplies, seed, Rates(optimizer, scheduler))
-        self._machine = PhaseMachine(schedule, self._shop, sizes)
-        operations.check_tasks(net, self._machine.tasks, schedule.target_parameters, supplies)
-        self._shop.attach(followers, self._changed_by_hand)
+        state = surgery.TrainState(
+            net, rates.build_optimizer, followers, self._changed_by_hand, self._remember
+        )
+        try:
+            rates.attach(state.optimizer, schedule.mode)
+        except BaseException:
+            state.detach()
+            raise
+        self._executor = PlanExecutor(state, schedule, supplies, seed, rates)
+        self._machine = PhaseMachine(schedule, tasks, self._executor)
+        self._on_decision = on_decision
 
     @property
     def schedule(self) -> Schedule:
@@ -83,17 +96,17 @@ class Tracker:
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """Always the same object, and always over the live parameters."""
-        return self._shop.rig.optimizer
+        return self._executor.state.optimizer
 
     @property
     def scheduler(self) -> Any:
         """The present scheduler, or None. A restart of the learning rate replaces it."""
-        return self._shop.rates.scheduler
+        return self._executor.rates.scheduler
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> PhaseName:
         """Either "growth", in which only new parameters train, or "normal"."""
-        return self._machine.phase
+        return self._machine.state.phase
 
     @property
     def complete(self) -> bool:
@@ -106,9 +119,20 @@ class Tracker:
         return tuple(self._machine.state.decisions)
 
     @property
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each validation: its score and standard error, the phase and the size."""
+        return [asdict(row) for row in self._machine.state.rows]
+
+    def plot(self) -> "Figure":
+        """Score and size over the validations, with growth phases shaded. Has `savefig(path)`."""
+        from growrl.tracking.plot import plot_history
+
+        return plot_history(self._machine.state)
+
+    @property
     def best(self) -> Best | None:
         """What `best_network` would return; None if that network has not been validated."""
-        record = self._shop.records.best(self.schedule.target_parameters)
+        record = self._executor.best.best(self.schedule.target_parameters)
         if record is None:
             return None
         return Best(record.validation, oriented(record.merit, self.schedule), record.parameters)
@@ -117,34 +141,38 @@ class Tracker:
         """Record a validation of the network as it is now, and act on it.
 
         `returns` is the list of episode returns, or one number. `force` ends the phase now.
-        If anything raises, the call has changed nothing.
+        If anything but `on_decision` raises, the call has changed nothing.
         """
-        score, shop, state = read_score(returns), self._shop, self._machine.state
-        with self._transaction():
-            remaining = self._machine.tasks[state.task :]
-            shop.records = shop.records.offer(
-                shop.net,
-                self._machine.merit(score),
+        score, executor, state = read_score(returns), self._executor, self._machine.state
+        with self._state().transaction():
+            steps = [step for task in self._machine.tasks[state.task :] for step in task.steps]
+            executor.best = executor.best.offer(
+                executor.net,
+                self._machine.smoothed_score(score),
                 state.validation + 1,
                 on_trial=state.attempt is not None,
-                teaching=any(task.lesson or task.name == "distill" for task in remaining),
+                teaching=any("teacher" in step.needs for step in steps),
             )
-            shop.rates.step(score.mean)
-            return self._machine.advance(score, force=force)
+            executor.rates.step(score.mean)
+            event = self._machine.advance(score, force=force)
+        if self._on_decision:
+            for decision in event.decisions:
+                self._on_decision(decision)
+        return event
 
     def _recycle(self) -> None:
         """Not public: the upkeep behind a run's `recycle_every`. A growth phase skips it."""
         if self.phase == "normal":
-            with self._transaction():
-                self._shop.recycle()
+            with self._state().transaction():
+                self._executor.upkeep(Recycle(layers=None))
 
     def best_network(self) -> nn.Module:
         """An untracked copy of the best-validated network of the structure that was last kept.
 
         With `target_parameters` it meets the target; if no network has yet, this is an error.
         """
-        target, size = self.schedule.target_parameters, self._shop.parameters()
-        record = self._shop.records.best(target)
+        target, size = self.schedule.target_parameters, self._executor.parameters()
+        record = self._executor.best.best(target)
         if record is None and target is not None and size > target:
             raise GrowrlError(
                 f"No network has met target_parameters ({target:,}) yet; this one has {size:,}. "
@@ -158,7 +186,7 @@ class Tracker:
                 stacklevel=2,
             )
         with torch.inference_mode(False):
-            return surgery.copy_of(self._shop.net, record.network if record else None)
+            return surgery.copy_of(self._executor.net, record.network if record else None)
 
     def state_dict(self) -> dict[str, Any]:
         """Everything needed to go on bit for bit: structure, weights, followers and snapshots."""
@@ -166,7 +194,7 @@ class Tracker:
             "version": _VERSION,
             "plan": self._outline(),
             "progress": self._machine.state.to_json(),
-            "workshop": self._shop.state_dict(),
+            "workshop": self._executor.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, new_plan: bool = False) -> None:
@@ -175,7 +203,7 @@ class Tracker:
         With `new_plan`, only weights, moments, best networks and the latest scores are taken.
         This tracker's own plan, learning rate and count of validations start from the beginning.
         """
-        with self._transaction():
+        with self._state().transaction():
             try:
                 self._load(state, new_plan)
             except GrowrlError:
@@ -201,10 +229,10 @@ class Tracker:
         if saved["mode"] != own["mode"]:
             raise GrowrlError(f"The saved tracker had mode={saved['mode']!r}. Use the same mode.")
         if new_plan:
-            self._shop.branch_from(state["workshop"])
+            self._executor.branch_from(state["workshop"])
             self._machine.branch_from(progress)
         elif saved == own:
-            self._shop.load_state_dict(state["workshop"])
+            self._executor.load_state_dict(state["workshop"])
             self._machine.state = progress
         else:
             raise GrowrlError(
@@ -217,25 +245,29 @@ class Tracker:
         steps = [task.name + " to the target" * task.binding for task in self._machine.tasks]
         return {"steps": steps, "mode": self.schedule.mode}
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        if wrapping_of(self._shop.net).rig is not self._shop.rig:
+    def _state(self) -> surgery.TrainState:
+        if wrapping_of(self._executor.net).train_state is not self._executor.state:
             raise GrowrlError("A newer tracker has taken this network over. Use that one.")
-        progress = self._machine.state.to_json()
-        try:
-            # Validation loops tend to call this under `inference_mode`, whose tensors cannot train.
-            with torch.inference_mode(False), self._shop.transaction():
-                yield
-        except BaseException:
-            self._machine.state = Progress.from_json(progress)
-            raise
+        return self._executor.state
+
+    def _remember(self) -> Callable[[], None]:
+        """The tracker's own part in each transaction."""
+        progress, put_executor_back = self._machine.state.copy(), self._executor.remember()
+
+        def put_back() -> None:
+            self._machine.state = progress
+            put_executor_back()
+
+        return put_back
 
     def _changed_by_hand(self, change: surgery.Change) -> None:
-        with self._transaction():
-            resized = change.parameters_after != change.parameters_before
-            self._machine.changed_by_hand(change.summary, resized=resized)
-            if self.phase == "growth" and not holds_of(self._shop.net):
-                self._machine.end_growth(f"{change.operation} by hand has left nothing to hold")
+        executor, resized = self._executor, change.parameters_after != change.parameters_before
+        executor.rates.restart(self.schedule.lr_restart)
+        self._machine.changed_by_hand(change.summary, dict(change.details), resized=resized)
+        if self.phase == "growth" and not holds_of(executor.net):
+            self._machine.end_growth(f"{change.operation} by hand has left nothing to hold")
+        if resized:
+            executor.best = BestNetworks(teacher=executor.best.teacher)
 
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, Any]:

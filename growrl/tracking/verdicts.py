@@ -3,8 +3,9 @@
 from statistics import NormalDist
 from typing import NamedTuple
 
-from growrl.tracking.schedule import Schedule, Step
+from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import Level, exceeds, standard_error
+from growrl.tracking.steps.base import Step
 
 
 class Verdict(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from growrl import surgery
-from growrl.agents.fused import FusedLearner, obstacle
+from growrl.agents.fused import FusedLearner, skip_reason
 from growrl.agents.learner import UpdateRule
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
 from growrl.agents.replay import Replay
@@ -46,7 +46,7 @@ def strided():
 )
 def test_an_obstacle_is_named(make, optimizer, dtype, device, reason):
     net = make()
-    assert reason in obstacle(net, optimizer(net.parameters()), UpdateRule(), dtype, device)
+    assert reason in skip_reason(net, optimizer(net.parameters()), dtype, device)
 
 
 def test_sizes_that_disagree_and_an_empty_replay_are_refused():

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
 from growrl.format.blueprint import Blueprint
+from growrl.surgery.transaction.structure import apply_blueprint
 from tests.surgery.helpers import assert_same, loss, outputs, wrap_quietly, wrapped
 from tests.surgery.zoo import ZOO
 
@@ -205,5 +206,5 @@ def test_blueprints_round_trip_and_damage_is_refused():
     ]:
         fresh = ZOO["built_in_conv"].build()
         with pytest.raises(GrowrlError):
-            surgery.apply_blueprint(fresh, Blueprint.from_json(json.loads(text.replace(good, bad))))
+            apply_blueprint(fresh, Blueprint.from_json(json.loads(text.replace(good, bad))))
         assert_same(surgery.capture(fresh), surgery.capture(ZOO["built_in_conv"].build()))

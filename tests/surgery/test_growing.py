@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
 from growrl.agents.networks import ConvQNetwork
+from growrl.errors import NothingToDoError
 from tests.surgery.helpers import loss, open_gates, outputs, wrap_quietly, wrapped
 from tests.surgery.zoo import ZOO
 
@@ -71,10 +72,10 @@ def test_limits():
     start = surgery.size(net).parameters
     assert surgery.add_dendrites(net, max_parameters=start + 300).layers == ("out", "conv")
     assert surgery.add_dendrites(net, max_dendrites=1).layers == ("fc",)
-    with pytest.raises(surgery.NothingToDoError, match="max_dendrites"):
+    with pytest.raises(NothingToDoError, match="max_dendrites"):
         surgery.add_dendrites(net, max_dendrites=1)
     for grow in (surgery.add_dendrites, surgery.widen):
-        with pytest.raises(surgery.NothingToDoError, match="max_parameters"):
+        with pytest.raises(NothingToDoError, match="max_parameters"):
             grow(net, max_parameters=surgery.size(net).parameters + 1)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
+from growrl.surgery.transaction.structure import apply_blueprint
 from tests.surgery.helpers import assert_in_step, assert_same, loss, outputs, rigged, train, wrapped
 from tests.surgery.zoo import ZOO
 
@@ -81,7 +82,7 @@ def test_every_operation_then_save_and_load(name):
     torch.save(net.state_dict(), file)
     file.seek(0)
     fresh = case.build(seed=9)
-    surgery.apply_blueprint(fresh, surgery.blueprint(net))
+    apply_blueprint(fresh, surgery.blueprint(net))
     fresh.load_state_dict(torch.load(file))
     assert torch.equal(outputs(surgery.wrap(fresh, case.inputs(2)), batch), outputs(net, batch))
 

@@ -6,7 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
-from growrl.surgery import checked
+from growrl.errors import NothingToDoError
+from growrl.surgery.operations import checked
 from tests.surgery.helpers import assert_same, loss, open_gates, outputs, wrapped
 from tests.surgery.zoo import ZOO
 
@@ -105,10 +106,9 @@ def test_target_is_met_with_no_unit_to_spare(target):
 
 def test_target_out_of_reach_or_met_already():
     net = wrapped("functional")
-    assert surgery.smallest_size(net) == 19 + 17 + 6
     with pytest.raises(GrowrlError, match="cannot go below 42"):
         surgery.prune(net, target_parameters=41)
-    with pytest.raises(surgery.NothingToDoError):
+    with pytest.raises(NothingToDoError):
         surgery.prune(net, target_parameters=10_000)
     assert net.fc.out_features == 12
 
@@ -131,7 +131,7 @@ def test_a_target_takes_dead_units_before_live_ones():
 def test_dendrites_go_when_units_cannot_reach_the_target():
     net = wrapped("functional")
     surgery.add_dendrites(net)
-    assert surgery.prune(net, target_parameters=surgery.smallest_size(net)).parameters_after == 42
+    assert surgery.prune(net, target_parameters=19 + 17 + 6).parameters_after == 42
 
 
 @pytest.mark.parametrize("criterion", ["magnitude", "activation", "taylor"])

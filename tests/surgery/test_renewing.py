@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
+from growrl.errors import NothingToDoError
 from tests.surgery.helpers import loss, outputs, rigged, train, wrapped
 from tests.surgery.zoo import ZOO
 
@@ -63,7 +64,7 @@ def test_masks_hold_under_momentum_and_weight_decay():
 
 def test_rewiring_by_hand():
     net = eight_weights()
-    with pytest.raises(surgery.NothingToDoError, match="sparsify first"):
+    with pytest.raises(NothingToDoError, match="sparsify first"):
         surgery.rewire(net, torch.ones(1, 8), loss)
     surgery.sparsify(net, 0.5)
     batch = torch.tensor([[1.0, 9, 2, 5, 9, 3, 9, 9]])

@@ -10,7 +10,9 @@ from torch import optim
 from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
+from growrl.errors import NothingToDoError
 from growrl.storage import load_tree, save_tree
+from growrl.surgery.transaction.freezer import held_elements
 from tests.surgery.helpers import assert_in_step, assert_same, loss, outputs, rigged, train, wrapped
 from tests.tracking.training import Net, inputs
 
@@ -76,7 +78,7 @@ def test_held_means_bit_for_bit(kind):
     rig.optimizer.step(closure)
     change = surgery.widen(net, "fc", 4, seed=0)
     rig.hold(change)
-    assert surgery.held_elements(net).keys() == {"fc.weight", "fc.bias", "out.weight"}
+    assert held_elements(net).keys() == {"fc.weight", "fc.bias", "out.weight"}
     before = copy.deepcopy(dict(net.named_parameters()))
     for _ in range(3):
         rig.optimizer.step(closure)
@@ -126,7 +128,7 @@ def test_a_deep_copy_is_untracked_and_holds_nothing():
     rig.hold(surgery.widen(rig.net, "fc", 4))
     before, twin = rig.snapshot(), copy.deepcopy(rig.net)
     assert all(p.requires_grad for p in twin.parameters())
-    assert not surgery.held_elements(twin)
+    assert not held_elements(twin)
     surgery.prune(twin)
     assert len(changes) == 1
     assert_same(rig.snapshot(), before)
@@ -253,7 +255,7 @@ def test_random_sequences_keep_every_invariant(name):
         else:
             try:
                 change = choices[choice](net)
-            except surgery.NothingToDoError:
+            except NothingToDoError:
                 assert torch.equal(outputs(net, batch), before)
                 continue
             assert change.parameters_after == surgery.size(net).parameters

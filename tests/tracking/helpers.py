@@ -1,7 +1,10 @@
 """A network reduced to its size, for tests of the phase machine."""
 
+from types import SimpleNamespace
+
+from growrl.errors import NothingToDoError
 from growrl.tracking.machine import PhaseMachine
-from growrl.tracking.progress import NothingToDoError
+from growrl.tracking.plan import make_tasks
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import read_score
 
@@ -19,18 +22,18 @@ class Sized:
         assert self.saved is None
         self.saved = self.size
 
-    def apply(self, order):
-        if order.step.step in ("dendrites", "widen"):
-            if order.limit is not None and self.size + 100 > order.limit:
+    def apply(self, step, context):
+        if step.growth:
+            if context.max_parameters is not None and self.size + 100 > context.max_parameters:
                 raise NothingToDoError("no room")
-            self.size, self.held = self.size + 100, order.step.growth_patience != 0
-        elif order.step.network:
-            self.size = int(order.step.network)
-        elif order.step.step in ("prune", "sparsify"):
-            goal = order.target or self.saved // 2
-            self.size = self.saved - (self.saved - goal) * order.stage // order.stages
-        self.orders.append(order)
-        return order.step.step
+            self.size, self.held = self.size + 100, step.growth_patience != 0
+        elif step.replaces:
+            self.size = int(step.network)
+        elif step.cuts:
+            goal = context.target_parameters or self.saved // 2
+            self.size = self.saved - (self.saved - goal) * context.stage // context.stages
+        self.orders.append(SimpleNamespace(step=step, **vars(context)))
+        return step.step, {}
 
     def release(self):
         self.held = False
@@ -44,8 +47,7 @@ class Sized:
 
 def machine_for(**settings):
     schedule = Schedule(**settings)
-    students = {step.network: int(step.network) for step in schedule.plan if step.network}
-    return PhaseMachine(schedule, Sized(), students)
+    return PhaseMachine(schedule, make_tasks(schedule, lambda step: int(step.network)), Sized())
 
 
 def play(machine, scores, force=()):

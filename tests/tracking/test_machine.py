@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from growrl.errors import GrowrlError
+from growrl.plugins import BUILT_IN
 from growrl.tracking.progress import Progress
-from growrl.tracking.schedule import STEP_NAMES
 from growrl.tracking.scores import read_score
 from tests.tracking.helpers import machine_for, play, story
 
@@ -90,7 +90,7 @@ def test_a_step_table_has_its_own_trigger_and_settings():
     assert story(play(machine, [1] * 20)) == (
         "3 restructure, 6 keep, 12 restructure, 13 keep, 13 complete"
     )
-    assert [order.step.prune_ratio for order in machine.subject.orders] == [0.5, 0.2]
+    assert machine.subject.orders[1].step.prune_ratio == 0.2
 
 
 @pytest.mark.parametrize("base", [100, -100])
@@ -210,10 +210,10 @@ def test_a_short_run_still_grows_and_prunes(budget, trigger):
 def test_a_resizing_by_hand_closes_the_open_try():
     machine = machine_for(plan=["widen"], **FIXED)
     play(machine, [1, 1])
-    machine.changed_by_hand("recycle", resized=False)
-    assert machine.phase == "growth"
-    machine.changed_by_hand("prune", resized=True)
-    assert (machine.phase, machine.subject.held) == ("normal", False)
+    machine.changed_by_hand("recycle", {}, resized=False)
+    assert machine.state.phase == "growth"
+    machine.changed_by_hand("prune", {}, resized=True)
+    assert (machine.state.phase, machine.subject.held) == ("normal", False)
     assert story(play(machine, [0] * 9)) == "2 restructure, 2 keep, 2 restructure, 2 complete"
 
 
@@ -248,9 +248,9 @@ TIMING = {
     "stages": st.integers(1, 5),
     "stage_every": st.integers(1, 3),
 }
-STEPS = st.fixed_dictionaries({"step": st.sampled_from(STEP_NAMES)}, optional=TIMING) | st.builds(
-    lambda size: {"step": "distill", "network": size}, st.sampled_from(["50", "700"])
-)
+STEPS = st.fixed_dictionaries(
+    {"step": st.sampled_from(list(BUILT_IN["step"]))}, optional=TIMING
+) | st.builds(lambda size: {"step": "distill", "network": size}, st.sampled_from(["50", "700"]))
 SCHEDULES = st.fixed_dictionaries(
     {"plan": st.lists(STEPS, max_size=4), "budget": st.integers(1, 40)},
     optional=TIMING
@@ -273,7 +273,7 @@ def test_any_plan_ends_within_its_budget_and_survives_a_restart(schedule, seed):
         twin.state = Progress.from_json(json.loads(json.dumps(twin.state.to_json())))
         event = machine.advance(score, force=force)
         assert event == twin.advance(score, force=force)
-        assert machine.subject.held == (machine.phase == "growth")
+        assert machine.subject.held == (machine.state.phase == "growth")
         assert all(decision.reason for decision in event.decisions)
         if target and validation >= machine.schedule.deadline * budget:
             assert machine.subject.size <= target

@@ -7,9 +7,8 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 import growrl
-from growrl.errors import GrowrlError
-from growrl.surgery import NothingToDoError
-from growrl.tracking.schedule import STEP_NAMES
+from growrl.errors import GrowrlError, NothingToDoError
+from growrl.plugins import BUILT_IN
 from tests.tracking.training import FORCED, Run, same
 
 SCHEDULERS = {
@@ -33,7 +32,7 @@ OPTIMIZERS = [
 def random_schedule(rng):
     plan = [
         {"step": step, "stages": rng.randint(1, 3), "growth_patience": rng.randint(0, 2)}
-        for step in rng.sample(STEP_NAMES, 5)
+        for step in rng.sample(list(BUILT_IN["step"]), 5)
     ]
     plan.insert(rng.randrange(6), {"step": "distill", "network": "5x8"})
     return FORCED | {

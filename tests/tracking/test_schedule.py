@@ -1,7 +1,8 @@
 import pytest
 
 from growrl.errors import GrowrlError
-from growrl.tracking.schedule import Schedule, Step
+from growrl.tracking.schedule import Schedule
+from growrl.tracking.steps.distill import Distill
 
 
 def test_a_dump_comes_back_without_turning_defaults_into_overrides():
@@ -20,7 +21,7 @@ def test_names_may_be_typed_as_one_string():
 
 
 def test_every_setting_has_help():
-    fields = Schedule.model_fields | Step.model_fields
+    fields = Schedule.model_fields | Distill.model_fields
     assert [name for name, field in fields.items() if not field.description] == []
 
 
@@ -29,7 +30,6 @@ def test_every_setting_has_help():
     [
         ({"plan": ["prun"]}, "Did you mean 'prune'"),
         ({"plan": [{"step": "prune", "patiense": 1}]}, "plan.0.patiense.*'patience'"),
-        ({"plan": [{"step": "prune", "network": "mlp:4"}]}, "only a distill step"),
         ({"trigger": "platau"}, "Did you mean 'plateau'"),
         ({"prune_ratio": 1}, "less than 1"),
         ({"tolerance": float("nan")}, "tolerance"),

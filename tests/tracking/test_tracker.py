@@ -305,11 +305,11 @@ def test_the_seed_decides_growth_and_the_global_generator_is_left_alone():
     [
         ({"plan": ["recycle"]}, {"batches": None}, "recycle step needs `batches`"),
         ({"plan": ["rewire"]}, {"loss": None}, "rewire step needs `loss`"),
-        ({"criterion": "taylor"}, {"loss": None}, "taylor pruning needs `loss`"),
+        ({"criterion": "taylor"}, {"loss": None}, "prune step needs `loss`"),
         ({"plan": [STUDENT]}, {"student": None}, "needs `student`"),
         ({"plan": [STUDENT], "max_parameters": 9}, {}, "over max_parameters"),
         ({"layers": "cnov"}, {}, "Did you mean 'conv'"),
-        ({"target_parameters": 5}, {}, "cannot take this network below"),
+        ({"target_parameters": 5}, {}, "cannot go below 30"),
         ({}, {"optimizer": adamw(Net().parameters())}, "optimizer must be a function"),
         ({}, {"scheduler": lambda optimizer: None}, "must return a scheduler"),
         ({}, {"followers": [Net(2, 2)]}, "follower differs"),

@@ -8,10 +8,16 @@ import torch
 from numpy.typing import DTypeLike
 from torch import nn
 
-from growrl.agents.learner import UpdateRule
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
-from growrl.kernels.layout import ACTIVATIONS, KERNEL, MAX_PLANES
-from growrl.surgery.analysis.layers import dendrites_of, has_foreign_forward, is_stock, weight_of
+from growrl.kernels.layout import KERNEL, MAX_PLANES
+from growrl.surgery.analysis.layers import (
+    Dendrite,
+    dendrites_of,
+    has_foreign_forward,
+    is_stock,
+    weight_of,
+)
+from growrl.surgery.analysis.state import is_wrapped, wrapping_of
 
 _OPTIMIZERS = (torch.optim.RMSprop, torch.optim.Adam, torch.optim.AdamW)
 _UNSUPPORTED_OPTIONS = ("momentum", "amsgrad", "maximize")
@@ -26,21 +32,15 @@ def layers_of(net: nn.Module) -> list[nn.Module]:
     return [layer for layer in layers if not isinstance(layer, nn.Identity)]
 
 
-def obstacle(
-    net: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    rule: UpdateRule | None,
-    dtype: DTypeLike,
-    device: torch.device | str,
+def skip_reason(
+    net: nn.Module, optimizer: torch.optim.Optimizer, dtype: DTypeLike, device: torch.device | str
 ) -> str | None:
     """Why the kernels cannot train `net` on observations of `dtype`, or None if they can."""
     if torch.device(device).type != "cpu":
         return f"it runs on the CPU, and the device is {device}"
     if sys.byteorder != "little":
         return "it needs a little-endian processor"
-    if rule is not None and rule.loss not in ("huber", "mse"):
-        return f"it has no {rule.loss!r} loss"
-    return _network_obstacle(net, np.dtype(dtype)) or _optimizer_obstacle(optimizer)
+    return _network_reason(net, np.dtype(dtype)) or _optimizer_reason(optimizer)
 
 
 def misfit(net: nn.Module, target: nn.Module | None, shape: tuple[int, ...]) -> str | None:
@@ -66,9 +66,11 @@ def _sizes(net: nn.Module) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in net.named_parameters()}
 
 
-def _network_obstacle(net: nn.Module, dtype: np.dtype[np.generic]) -> str | None:
+def _network_reason(net: nn.Module, dtype: np.dtype[np.generic]) -> str | None:
     if type(net) not in (ConvQNetwork, MlpQNetwork):
         return f"it covers the built-in conv and mlp networks, not {type(net).__name__}"
+    if is_wrapped(net) and wrapping_of(net).action_values:
+        return "it takes the network's outputs as they are, with no action_values function"
     if dtype not in (np.bool_, np.uint8, np.float32):
         return f"it takes boolean, uint8 or float32 observations, not {dtype}"
     if isinstance(net, ConvQNetwork):
@@ -83,8 +85,8 @@ def _network_obstacle(net: nn.Module, dtype: np.dtype[np.generic]) -> str | None
         if not _is_as_built(layer, names[layer]):
             return f"the layer {names[layer]!r} is not of the kind that the network was built with"
         for dendrite in dendrites_of(layer):
-            if dendrite.activation not in ACTIVATIONS:
-                return f"it has no {dendrite.activation!r} dendrites"
+            if type(dendrite) is not Dendrite:
+                return f"it covers additive dendrites, not {type(dendrite).__name__}"
     return None
 
 
@@ -102,7 +104,7 @@ def _is_as_built(layer: nn.Module, name: str) -> bool:
     )
 
 
-def _optimizer_obstacle(optimizer: torch.optim.Optimizer) -> str | None:
+def _optimizer_reason(optimizer: torch.optim.Optimizer) -> str | None:
     name = type(optimizer).__name__
     if type(optimizer) not in _OPTIMIZERS:
         return f"it covers RMSprop, Adam and AdamW, not {name}"

@@ -1,5 +1,7 @@
 """The compiled Q-learner."""
 
+import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from growrl.agents.evaluation import Act
+from growrl.agents.fused.coverage import skip_reason
 from growrl.agents.fused.packing import PackedNetwork
-from growrl.agents.learner import UpdateRule
+from growrl.agents.learner import Learner, UpdateRule
 from growrl.agents.replay import Replay
+from growrl.agents.torch_learner import TorchLearner, greedy_action
 from growrl.errors import GrowrlError
 from growrl.kernels import dqn
 from growrl.kernels.layout import Batches
@@ -87,3 +92,38 @@ class FusedLearner:
         if (action := self.replay.actions.max()) >= self._packed.record.actions:
             raise GrowrlError(f"The replay holds action {action}, which the network lacks.")
         self._address, self._staged = self._packed.record.address, self._packed.staged
+
+
+class AutoLearner:
+    """The compiled learner, and the torch one for as long as a plug-in has made that necessary."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._compiled, self._plain = FusedLearner(*arguments), TorchLearner(*arguments)
+        self._active: Learner = self._compiled
+
+    def load(self) -> None:
+        own = self._compiled
+        reason = skip_reason(own.net, own.optimizer, own.replay.dtype, "cpu")
+        if reason and self._active is own:
+            warnings.warn(
+                f"The torch learner takes over from the fused one: {reason}.", stacklevel=1
+            )
+        self._active = self._plain if reason else own
+        self._active.load()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._active, name)
+
+
+def greedy_actor(net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Act:
+    """The greedy action of `net`, on the CPU: compiled, if the kernels cover it."""
+    optimizer = torch.optim.Adam(net.parameters())
+    if skip_reason(net, optimizer, dtype, "cpu"):
+        return partial(greedy_action, net.eval(), torch.device("cpu"))
+    packed = PackedNetwork(net, None, optimizer, shape, dtype, 1)
+
+    def act(observation: NDArray[Any]) -> int:
+        packed.staged[...] = observation
+        return dqn.act(packed.record.address)
+
+    return act

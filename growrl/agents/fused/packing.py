@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from growrl.agents.fused.coverage import layers_of, misfit, obstacle
+from growrl.agents.fused.coverage import layers_of, misfit, skip_reason
 from growrl.agents.fused.geometry import input_order, lay_out, matrix_rows, packed_bits
 from growrl.errors import GrowrlError
 from growrl.kernels.backward import descend
@@ -115,7 +115,7 @@ class PackedNetwork:
         capacity: int,
     ) -> None:
         device = next(net.parameters()).device
-        if reason := obstacle(net, optimizer, None, dtype, device) or misfit(net, target, shape):
+        if reason := skip_reason(net, optimizer, dtype, device) or misfit(net, target, shape):
             raise GrowrlError(
                 f"The fused backend cannot run this: {reason}. Use the torch backend."
             )

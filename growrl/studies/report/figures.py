@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from growrl.plugins import BUILT_IN, find
 from growrl.studies.intervals import Estimate, mean_interval
 from growrl.studies.records import Result
 from growrl.studies.report import drawing
 from growrl.studies.report.comparisons import Comparisons
 from growrl.studies.report.evidence import Evidence
-from growrl.tracking.plan import GROWING
 
 _MARKS = {"growth": "^", "cut or other step": "v", "rollback": "x"}
 _LARGEST_RATIO = 10  # further out, one arm would squeeze all others into a line
@@ -125,7 +125,8 @@ def _draw_curve(axes: Axes, runs: Sequence[Result], place: int) -> None:
 def _draw_marks(axes: Axes, runs: Sequence[Result], row: int, colour: str) -> None:
     frames: dict[str, set[int]] = {}
     for frame, name in (mark for run in runs for mark in run.marks):
-        kind = name if name == "rollback" else "growth" if name in GROWING else "cut or other step"
+        grows = name in BUILT_IN["step"] and find("step", name).growth
+        kind = name if name in _MARKS else "growth" if grows else "cut or other step"
         frames.setdefault(kind, set()).add(frame)
     for kind, where in frames.items():
         style: dict[str, Any] = {"marker": _MARKS[kind], "markersize": 4, "alpha": 0.7}

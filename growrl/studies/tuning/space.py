@@ -1,18 +1,21 @@
 """The search space: the default one over the phase schedule, and the file's own ranges."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import optuna
 
-from growrl.errors import GrowrlError, within
+from growrl.errors import GrowrlError, SettingError, within
 from growrl.options import Options, clean_keys, read_share
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment
 from growrl.studies.tuning.plan import TuneSpec
+from growrl.tracking.schedule import Schedule
+from growrl.tracking.triggers import as_trigger
 
 _GROW = {"step": "dendrites", "repeats": 4}  # `max_dendrites` decides how many of them happen
 _PLANS = (
@@ -21,33 +24,19 @@ _PLANS = (
     ["prune", "distill", _GROW, "prune", "distill"],
     ["prune", "distill", "prune", "distill"],
 )
+_ALWAYS = ("plan", "trigger", "tolerance", "lr_restart", "size")
+_STEP_SETTING = re.compile(r"schedule\.plan\.(\d{1,4})\.(\w+)")
 _UNTUNABLE = {"env": "games", "seed": "seeds"}
 
 Point = dict[str, Any]
 
 
-def _plateau(settings: Settings) -> bool:
-    return settings.schedule.trigger == "plateau"
-
-
-def _grows(settings: Settings) -> bool:
-    return any(step.step == "dendrites" for step in settings.schedule.plan)
-
-
-def _prunes(settings: Settings) -> bool:
-    return any(step.step == "prune" for step in settings.schedule.plan)
-
-
-# A trial leaves out what could not matter to it, so that the sampler learns from no noise.
-_NEEDS: dict[str, Callable[[Settings], bool]] = {
-    "schedule.patience": _plateau,
-    "schedule.warmup": _plateau,
-    "schedule.every": lambda settings: settings.schedule.trigger == "fixed",
-    "schedule.growth_patience": _grows,
-    "schedule.max_dendrites": _grows,
-    "schedule.activation": _grows,
-    "schedule.prune_ratio": _prunes,
-}
+def _matters(name: str, schedule: Schedule) -> bool:
+    """A trial leaves out what could not matter to it, so that the sampler learns from no noise."""
+    key = name.removeprefix("schedule.")
+    if key in ("patience", "warmup", "every"):
+        return key in as_trigger(schedule.trigger).reads
+    return key in _ALWAYS or any(step.uses(key) for step in schedule.plan)
 
 
 class _Range(Options):
@@ -64,7 +53,8 @@ class Dimension:
     low: float = 0
     high: float = 0
     log: bool = False
-    needs: Callable[[Settings], bool] | None = None
+    optional: bool = False
+    """It is drawn only in trials to which it matters."""
 
     def draw(self, trial: optuna.Trial, name: str) -> Any:
         if self.choices:
@@ -97,9 +87,7 @@ class Space:
                 self.dimensions[name] = self._dimension(name, values)
         for name, values in defaults.items():
             with within(f"the default space's {name}"):
-                self.dimensions[name] = replace(
-                    self._dimension(name, values), needs=_NEEDS.get(name)
-                )
+                self.dimensions[name] = replace(self._dimension(name, values), optional=True)
         if "schedule.plan" in defaults:
             # The strategy's own plan depends on the game and size, so it is drawn as "none given".
             plans = self.dimensions["schedule.plan"]
@@ -111,16 +99,27 @@ class Space:
     def draw(self, trial: optuna.Trial) -> Point:
         point: Point = {}
         for name, dimension in self.dimensions.items():
-            if dimension.needs is None or dimension.needs(self._settings(point)):
+            if not dimension.optional or _matters(name, self._settings(point).schedule):
                 value = dimension.draw(trial, name)
                 if (name, value) != ("schedule.plan", None):
                     point[name] = value
         return point
 
     def treatment(self, name: str, point: Point) -> Treatment:
-        layers = [_nested(key, value) for key, value in point.items() if key != "size"]
+        of_steps = {key: match for key in point if (match := _STEP_SETTING.fullmatch(key))}
+        others = [key for key in point if key != "size" and key not in of_steps]
+        settings = merge(*(_nested(key, point[key]) for key in others))
+        for key, match in of_steps.items():
+            given = merge(self._spec.settings, settings).get("schedule", {}).get("plan", ())
+            plan = [step.as_table() for step in Schedule(plan=given).plan]
+            if int(match[1]) >= len(plan):
+                raise GrowrlError(
+                    f"the plan under [settings] has {len(plan)} steps. Give it, and count from 0."
+                )
+            plan[int(match[1])][match[2]] = point[key]
+            settings = merge(settings, {"schedule": {"plan": plan}})
         size = point.get("size", self.default.size)
-        return replace(self.default, name=name, size=size).changed(**merge(*layers))
+        return replace(self.default, name=name, size=size).changed(**settings)
 
     def _settings(self, point: Point, game: str | None = None) -> Settings:
         return self._design.job(self.treatment("", point), game or self._spec.games[0], 0).settings
@@ -134,13 +133,16 @@ class Space:
         try:
             typed = read_share(typed) if name == "size" else typed
             self._check({name: typed})
-        except GrowrlError as error:
-            raise GrowrlError(str(error).removeprefix(f"{name}: ")) from None
+        except SettingError as error:
+            if error.setting != name:
+                raise
+            raise GrowrlError(f"{error.cause} {error.fix}".strip()) from None
         if name == "size":
             return typed
-        table, _, key = name.rpartition(".")
-        values = self._settings({name: typed}).model_dump(mode="json")
-        return (values[table] if table else values)[key]
+        value: Any = self._settings({name: typed}).model_dump(mode="json")
+        for key in name.split("."):
+            value = value[int(key) if isinstance(value, list) else key]
+        return value
 
     def _dimension(self, name: str, values: Any) -> Dimension:
         if isinstance(values, list):
@@ -205,7 +207,13 @@ def _flattened(space: Mapping[str, Any]) -> dict[str, Any]:
         raise GrowrlError("schedule: name one of its settings, as in schedule.patience.")
     for key in values.keys() & _UNTUNABLE.keys():
         raise GrowrlError(f"{key}: every trial spans all `{_UNTUNABLE[key]}`. Remove it.")
-    return clean_keys({**values, **{f"schedule.{key}": value for key, value in schedule.items()}})
+    values |= {f"schedule.{key}": value for key, value in clean_keys(schedule).items()}
+    if isinstance(values.get("schedule.plan"), Mapping):
+        for place, step in values.pop("schedule.plan").items():
+            if not isinstance(step, Mapping):
+                raise GrowrlError("schedule.plan: list plans, or write as in plan.0.prune_ratio.")
+            values |= {f"schedule.plan.{place}.{key}": value for key, value in step.items()}
+    return clean_keys(values)
 
 
 def _nested(name: str, value: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from growrl.errors import GrowrlError
-from growrl.surgery.analysis.state import Convention, wrapping_of
+from growrl.surgery.analysis.state import ATTRIBUTE, Convention, observing, wrapping_of
 
 Loss = Callable[[Any, Any], Tensor]
 Batches = Any
@@ -80,6 +80,26 @@ def call_as(convention: Convention, net: Callable[..., Any], inputs: Any) -> Any
 def call(net: nn.Module, inputs: Any) -> Any:
     """Run a wrapped network on inputs that are laid out like its example."""
     return call_as(calling_convention(net), net, inputs)
+
+
+def example_outputs(net: nn.Module) -> list[Tensor]:
+    """The tensors that a wrapped network gives for its example, in eval mode."""
+    with observing(net):
+        return tensors_in(call(net, example_input(net)))
+
+
+def action_values(net: nn.Module, outputs: Any) -> Tensor:
+    """The [states, actions] in the network's outputs: what its function gives, else the first."""
+    function = getattr(getattr(net, ATTRIBUTE, None), "action_values", None)
+    return function(outputs) if function else tensors_in(outputs)[0]
+
+
+def call_as_policy(net: nn.Module, inputs: Any) -> Any:
+    """As `call`. Values that a function gives replace a single output, and go before several."""
+    outputs, function = call(net, inputs), wrapping_of(net).action_values
+    if function is None:
+        return outputs
+    return function(outputs) if isinstance(outputs, Tensor) else (function(outputs), outputs)
 
 
 def intercept(layers: Iterable[nn.Module], visit: Visitor) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from growrl.surgery.analysis.calling import first_line
 from growrl.surgery.analysis.coupling import direct_readers
+from growrl.surgery.analysis.layers import groups_of
 from growrl.surgery.analysis.layouts import Layout, layout_of, own_tensors, width_of
 from growrl.surgery.analysis.paths import Path
 from growrl.surgery.analysis.positions import MixedUnitsError, Site, locate
@@ -65,7 +66,7 @@ def makes_units(layer: nn.Module) -> bool:
 def _blocks(layer: nn.Module) -> int:
     if isinstance(layer, nn.GroupNorm):
         return layer.num_groups
-    return layer.groups if isinstance(layer, nn.Conv1d | nn.Conv2d) and makes_units(layer) else 1
+    return groups_of(layer) if makes_units(layer) else 1
 
 
 def find_groups(

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from growrl.plugins import fault
+
 MASK = "weight_mask"
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -25,28 +27,65 @@ Host = nn.Linear | nn.Conv1d | nn.Conv2d
 
 
 class Dendrite(nn.Module):
-    """Dendrite k of a layer: `d_k = f(D_k(x) + sum_j links[j] * d_j)`, added as `gate * d_k`.
+    """One dendrite on each unit of a layer: `f(D(x) + sum_j links[j] * d_j)`, times a gate.
 
-    `weight` and `bias` have the layer's shapes, `gate` is [out] and `links` is [k, out]. All start
-    as zeros. The layer computes its dendrites together, so this module is never called.
+    For a kind of your own, override `forward`, and `build` if it needs other parameters. The layer
+    adds `gate * forward(...)` to its output. The gate starts at zero, so no kind changes the
+    network's outputs when it is added.
+
+    Attributes:
+        layer: The Linear or convolution that it belongs to.
+        activation: The name of the nonlinearity that `add_dendrites` was given.
     """
 
+    layer: Host
+    weight: nn.Parameter
     bias: nn.Parameter | None
     links: nn.Parameter | None
+    has_drive = True
+    unit_axes: Sequence[tuple[str, int]] = (("weight", 0), ("bias", 0), ("gate", 0), ("links", 1))
+    input_axes: Sequence[tuple[str, int]] = (("weight", 1),)
 
     def __init__(self, layer: Host, index: int, activation: str) -> None:
         super().__init__()
-        like, units = layer.weight, layer.weight.shape[0]
+        vars(self)["layer"] = layer  # As a submodule, the layer would contain itself.
+        self.activation, units = activation, len(layer.weight)
+        for name in ("weight", "bias", "gate", "links"):
+            self.register_parameter(name, None)
+        self.build(layer)
+        # Only a weight like the layer's can be linked and masked as the layer's is.
+        self.has_drive = getattr(self.weight, "shape", None) == layer.weight.shape
+        self.gate = nn.Parameter(torch.zeros(units))
+        if index and self.has_drive:
+            self.links = nn.Parameter(torch.zeros(index, units))
+        self.to(layer.weight).train(layer.training)
+        if not layer.weight.requires_grad:
+            self.requires_grad_(False)
 
-        def zeros(*shape: int) -> nn.Parameter:
-            return nn.Parameter(like.new_zeros(shape), like.requires_grad)
+    def build(self, layer: Host) -> None:
+        """Create the parameters: by default a `weight` and a `bias` like the layer's own.
 
-        self.activation = activation
-        self.weight = zeros(*like.shape)
-        self.register_parameter("bias", None if layer.bias is None else zeros(units))
-        self.gate = zeros(units)
-        self.register_parameter("links", zeros(index, units) if index else None)
-        self.train(layer.training)
+        Each of their sizes must be fixed, or be the layer's number of units or of inputs. Pruning
+        and widening then follow by themselves.
+        """
+        bound = layer.weight[0].numel() ** -0.5
+        self.weight = nn.Parameter(torch.empty(layer.weight.shape).uniform_(-bound, bound))
+        if layer.bias is not None:
+            self.bias = nn.Parameter(torch.empty(layer.bias.shape).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor, output: Tensor, earlier: Sequence[Tensor]) -> Tensor:
+        """The signal, shaped like `output`, which is the layer's own result for its input `x`.
+
+        `earlier` has the signals of the layer's older dendrites.
+        """
+        return ACTIVATIONS[self.activation](self.drive(x, earlier))
+
+    def drive(self, x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
+        """`D(x) + sum_j links[j] * earlier[j]`: the layer's product, with its own weights."""
+        drive = _product(self.layer, x, effective_weight(self), self.bias)
+        for link, signal in zip(() if self.links is None else self.links, earlier, strict=True):
+            drive = drive + _per_unit(self.layer, link) * signal
+        return drive
 
     def extra_repr(self) -> str:
         return self.activation
@@ -59,7 +98,16 @@ class Dendrites(nn.ModuleList):
 def dendrites_of(layer: nn.Module) -> Sequence[Dendrite]:
     """The layer's dendrites, oldest first."""
     found = layer._modules.get("dendrites")
-    return cast(list[Dendrite], list(found)) if isinstance(found, Dendrites) else ()
+    dendrites = cast(list[Dendrite], list(found)) if isinstance(found, Dendrites) else []
+    for dendrite in dendrites:
+        vars(dendrite).setdefault("layer", layer)  # One that growrl 0.1 pickled lacks it.
+    return dendrites
+
+
+def stacked_dendrites(layer: nn.Module) -> Sequence[Dendrite]:
+    """The layer's dendrites if all are additive, which a policy stores as part of the layer."""
+    dendrites = dendrites_of(layer)
+    return dendrites if all(type(dendrite) is Dendrite for dendrite in dendrites) else ()
 
 
 def mask_of(stage: nn.Module) -> Tensor | None:
@@ -71,7 +119,7 @@ def mask_of(stage: nn.Module) -> Tensor | None:
 
 def stages_of(layer: nn.Module) -> list[nn.Module]:
     """The layer and its dendrites: everything that reads the layer's input through a `weight`."""
-    return [layer, *dendrites_of(layer)]
+    return [layer, *(dendrite for dendrite in dendrites_of(layer) if dendrite.has_drive)]
 
 
 def weight_of(stage: nn.Module) -> Tensor:
@@ -90,6 +138,11 @@ def kind_of(module: nn.Module) -> str:
     if type(module) is nn.Identity:
         return "identity"
     return next((kind for kind, base in KINDS.items() if isinstance(module, base)), "other")
+
+
+def groups_of(layer: nn.Module) -> int:
+    """The number of groups of a convolution, and 1 for any other layer."""
+    return layer.groups if isinstance(layer, nn.Conv1d | nn.Conv2d) else 1
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -134,33 +187,30 @@ def _choose_forward(layer: nn.Module) -> None:
 
 
 def _forward(layer: Host, input: Tensor) -> Tensor:
-    # The layer's own product stays apart from the dendrites', so growing changes no bit of it.
+    return with_dendrites(layer, input, own_output(layer, input))
+
+
+def own_output(layer: Host, input: Tensor) -> Tensor:
+    """What the layer computes without its dendrites."""
     if mask_of(layer) is None:
-        output: Tensor = type(layer).forward(layer, input)  # type: ignore[arg-type]
-    else:
-        output = _product(layer, input, effective_weight(layer), layer.bias)
-    dendrites = dendrites_of(layer)
-    if not dendrites:
-        return output
-    per_unit = (-1,) + (1,) * (layer.weight.ndim - 2)
-    earlier: list[Tensor] = []
-    for dendrite, drive in zip(dendrites, _drives(layer, dendrites, input), strict=True):
-        if dendrite.links is not None:
-            for index, signal in enumerate(earlier):
-                drive = drive + dendrite.links[index].view(per_unit) * signal
-        earlier.append(ACTIVATIONS[dendrite.activation](drive))
-        output = output + dendrite.gate.view(per_unit) * earlier[-1]
+        return type(layer).forward(layer, input)  # type: ignore[arg-type]
+    return _product(layer, input, effective_weight(layer), layer.bias)
+
+
+def with_dendrites(layer: Host, input: Tensor, own: Tensor) -> Tensor:
+    """The layer's `own` output for `input`, plus what its dendrites add."""
+    output, signals = own, list[Tensor]()
+    for dendrite in dendrites_of(layer):
+        signal = dendrite(input, own, tuple(signals))
+        if getattr(signal, "shape", None) != own.shape:
+            raise fault("dendrite", type(dendrite), f"must give a tensor of {list(own.shape)}")
+        signals.append(signal)
+        output = output + _per_unit(layer, dendrite.gate) * signal
     return output
 
 
-def _drives(layer: Host, dendrites: Sequence[Dendrite], input: Tensor) -> Sequence[Tensor]:
-    """Each dendrite's `D_k(x)`, from one wide product unless groups would interleave them."""
-    if len(dendrites) == 1 or getattr(layer, "groups", 1) > 1:
-        return [_product(layer, input, effective_weight(d), d.bias) for d in dendrites]
-    biases: list[Tensor] = [d.bias for d in dendrites if d.bias is not None]
-    weight = torch.cat([effective_weight(d) for d in dendrites])
-    joined = _product(layer, input, weight, torch.cat(biases) if biases else None)
-    return joined.chunk(len(dendrites), dim=1 - weight.ndim)
+def _per_unit(layer: Host, values: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (layer.weight.ndim - 2))
 
 
 def _product(layer: Host, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -140,6 +140,10 @@ def named_tensors(net: nn.Module) -> dict[str, Tensor]:
     return {**dict(net.named_parameters()), **dict(net.named_buffers())}
 
 
+def tensor_shapes(net: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in named_tensors(net).items()}
+
+
 def named_layers(net: nn.Module) -> dict[str, nn.Module]:
     """The modules that growrl treats as a whole: those with a layout, and leaves with weights."""
     return dict(_walk("", net, set()))

@@ -40,6 +40,12 @@ def collapse(tensor: Tensor, axis: int) -> Tensor:
     return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
 
 
+def by_unit(site: Site, width: int, values: Tensor) -> Tensor:
+    """Add up `values` [positions, ...] into [units, ...], on the CPU."""
+    own, values = site.units >= 0, values.float().cpu()
+    return values.new_zeros(width, *values.shape[1:]).index_add_(0, site.units[own], values[own])
+
+
 def locate(
     net: nn.Module,
     layouts: Mapping[nn.Module, Layout | None],

@@ -75,9 +75,12 @@ def _batch_size(first_input: Tensor, outputs: list[Tensor]) -> int:
 def _macs(layer: nn.Module, output: Tensor) -> int:
     layout = layout_of(layer)
     if layout is not None and kind_of(layer) in KINDS and hasattr(layer, "weight"):
-        weights = sum(weight_of(stage).numel() - count_masked(stage) for stage in stages_of(layer))
-        units, k = len(weight_of(layer)), len(dendrites_of(layer))
-        return (weights + units * k * (k + 1) // 2) * (output.numel() // units)
+        # Each weight, gate and link is used once at each place of the output.
+        used = [p for d in dendrites_of(layer) for p in d.parameters() if p.ndim > 1 or p is d.gate]
+        weights = sum(map(Tensor.numel, [weight_of(layer), *used])) - sum(
+            map(count_masked, stages_of(layer))
+        )
+        return weights * (output.numel() // len(weight_of(layer)))
     matrices = [p for p in layer.parameters() if p.ndim > 1]
     if not matrices or isinstance(
         layer, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm

@@ -4,15 +4,12 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-
-if TYPE_CHECKING:
-    from growrl.surgery.transaction.train_state import TrainState
 
 ATTRIBUTE = "_growrl"
 Convention = Literal["single", "args", "kwargs"]
@@ -27,7 +24,12 @@ class Wrapping:
     convention: Convention
     dtype: torch.dtype
     warned: set[tuple[str, str]] = field(default_factory=set)
-    rig: "TrainState | None" = None
+    action_values: Callable[[Any], Tensor] | None = None
+    """Maps the network's outputs to [states, actions], where they are something else."""
+    train_state: Any = None
+    """The `TrainState` that keeps followers and an optimizer in step with the network."""
+    compiled_descent: Any = None
+    """A `Descent` that takes the steps of distillation faster than torch does."""
     held: dict[nn.Parameter, Tensor | None] = field(default_factory=dict)
     """The held elements of each parameter that is held still; None for all of them."""
 
@@ -35,11 +37,13 @@ class Wrapping:
         # A copy is untracked, so nothing would ever release what is held in it.
         for parameter in self.held:
             copy.deepcopy(parameter, memo).requires_grad_(True)
-        example = copy.deepcopy(self.example, memo)
-        return Wrapping(example, self.convention, self.dtype, set(self.warned))
+        return Wrapping(*copy.deepcopy(self._copied(), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (list(self.held), self.example, self.convention, self.dtype, self.warned)
+        return _unpickled, (list(self.held), *self._copied())
+
+    def _copied(self) -> tuple[Any, ...]:
+        return self.example, self.convention, self.dtype, self.warned, self.action_values
 
 
 def _unpickled(held: list[nn.Parameter], *fields: Any) -> Wrapping:
@@ -109,6 +113,17 @@ def borrowed(net: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def savepoint(net: nn.Module, *, weights: bool = True) -> Iterator[None]:
+    """If the block raises, put the network back as it is now."""
+    put_back = remember(net, weights=weights)
+    try:
+        yield
+    except BaseException:
+        put_back()
+        raise
+
+
+@contextmanager
 def seeded(net: nn.Module, seed: int) -> Iterator[None]:
     """Give dropout and noisy layers their own random numbers, and leave the caller's alone."""
     devices = sorted({p.device.index for p in net.parameters() if p.is_cuda})
@@ -127,12 +142,12 @@ def observing(net: nn.Module, *, grad: bool = False, seed: int = 0) -> Iterator[
 
 
 @contextmanager
-def in_mode(net: nn.Module, *, training: bool) -> Iterator[None]:
-    """Switch to train or eval mode, and afterwards give each module back the mode that it had."""
+def in_mode(net: nn.Module, *, training: bool | None) -> Iterator[None]:
+    """Switch to train or eval mode, or neither, and afterwards give each module its mode back."""
     modes = {module: module.training for module in net.modules()}
     try:
-        for module in modes:
-            module.training = training
+        for module, mode in modes.items():
+            module.training = mode if training is None else training
         yield
     finally:
         for module, mode in modes.items():

@@ -3,15 +3,18 @@
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery.analysis.calling import Batches, example_input
+from growrl.surgery.analysis.calling import Batches, example_input, placement, tensors_in
 from growrl.surgery.analysis.layouts import named_layers
 from growrl.surgery.analysis.state import Seed
-from growrl.surgery.distillation.config import Course, Tutor
-from growrl.surgery.distillation.distiller import Lesson, gather, outputs_on
+from growrl.surgery.distillation.data import gather, outputs_on
+from growrl.surgery.distillation.distiller import Distiller
+from growrl.surgery.distillation.objective import DistillConfig
 from growrl.surgery.operations.arguments import check_count, check_number
 from growrl.surgery.transaction.edits import Change, Edit
 from growrl.surgery.transaction.structure import capture, reinstate
 from growrl.surgery.transaction.train_state import operate
+
+_LEARNING_RATE = 6e-3
 
 
 def adopt(net: nn.Module, student: nn.Module) -> Change:
@@ -26,7 +29,7 @@ def adopt(net: nn.Module, student: nn.Module) -> Change:
 
 def distill(
     net: nn.Module,
-    teacher: nn.Module,
+    teacher: nn.Module | Tensor,
     batches: Batches,
     *,
     student: nn.Module | None = None,
@@ -43,6 +46,7 @@ def distill(
     Args:
         net: A wrapped network.
         teacher: A network that takes the same input; `net` itself will do. It is not changed.
+            For a list of batches, its action values on them will do too.
         batches: The states to learn on: a function that gives a batch, some batches, or one.
         student: Another instance of `net`'s class, whose structure and weights it takes on first.
         steps: How many Adam steps to take.
@@ -61,42 +65,29 @@ def distill(
     check_number("value_weight", value_weight, zero=True)
     if learning_rate is not None:
         check_number("learning_rate", learning_rate)
-    if not isinstance(teacher, nn.Module):
+    if not isinstance(teacher, nn.Module | Tensor):
         raise GrowrlError(f"teacher must be a network, not a {type(teacher).__name__}.")
-    course = Course(
+    config = DistillConfig(
         steps=steps,
         batch_size=batch_size,
-        learning_rate=learning_rate,
+        learning_rate=learning_rate or _LEARNING_RATE,
         temperature=temperature,
         value_weight=value_weight,
-        states=states,
     )
-    return give_course(net, teacher, batches, course, student, seed)
-
-
-def give_course(
-    net: nn.Module,
-    teacher: nn.Module | Tensor,
-    batches: Batches,
-    course: Course,
-    student: nn.Module | None,
-    seed: Seed,
-    tutor: Tutor | None = None,
-) -> Change:
-    """`distill`, with valid settings. In place of the teacher it takes its action values too."""
 
     def work(edit: Edit) -> None:
-        inputs = gather(net, batches, course.states)
-        if isinstance(teacher, Tensor):
-            targets = [teacher]
+        inputs = gather(net, batches, states)
+        if isinstance(teacher, nn.Module):
+            targets = list(outputs_on(net, teacher, inputs, "teacher").values())
+        elif teacher.shape[:1] == tensors_in(inputs)[0].shape[:1]:
+            targets = [teacher.detach().to(*placement(net))]
         else:
-            targets = outputs_on(net, teacher, inputs, "teacher")
+            raise GrowrlError("The teacher's values must have one row for each state of batches.")
         if student is not None:
             _take_on(net, student)
-        lesson = Lesson(net, inputs, targets, course.temperature)
-        lesson.teach(course, edit.generator, tutor)
+        marks = Distiller(net, inputs, targets, config).train(edit.generator)
         _renew(edit)
-        edit.details = {"states": len(targets[0]), "steps": course.steps, **lesson.marks()}
+        edit.details = {"states": len(targets[0]), "steps": steps, **marks}
 
     return operate(net, "distill", work, seed)
 
@@ -105,9 +96,9 @@ def _take_on(net: nn.Module, student: nn.Module) -> None:
     if not isinstance(student, nn.Module):
         raise GrowrlError(f"student must be a network, not a {type(student).__name__}.")
     _check_frozen(net, student)
-    before = outputs_on(net, net, example_input(net), "network")
+    before = outputs_on(net, net, example_input(net), "network").values()
     reinstate(net, capture(student))
-    after = outputs_on(net, net, example_input(net), "student")
+    after = outputs_on(net, net, example_input(net), "student").values()
     if [t.shape for t in before] != [t.shape for t in after]:
         raise GrowrlError("The student's outputs have another shape. Give it the same actions.")
 

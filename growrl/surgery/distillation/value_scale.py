@@ -1,9 +1,9 @@
 """Learning a policy in the units of logits while the network goes on giving action values.
 
 The gaps between actions are far smaller than the value that they share, so no one step size suits
-both. The output layers are therefore trained as two parts: a row that all actions share, and
-differences in units of the temperature. The shared row can also be fitted outright, by least
-squares, which changes no action.
+both. The output layers therefore take steps in two units: the row that all actions share in those
+of the values' spread, and the differences in those of the temperature. The shared row can also be
+fitted outright, by least squares, which changes no action.
 """
 
 from collections.abc import Callable
@@ -12,35 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.analysis.calling import call, intercept
+from growrl.surgery.analysis.calling import call, intercept, placement
 from growrl.surgery.analysis.groups import IS_OUTPUT, known_layout
 from growrl.surgery.analysis.layers import dendrites_of, is_stock, mask_of
 from growrl.surgery.analysis.layouts import own_tensors
 from growrl.surgery.analysis.state import observing
+from growrl.surgery.distillation.objective import Objective, rescaled
 from growrl.surgery.operations.selection import NetworkAnalysis
 
 _RIDGE = 1e-6
-
-
-class _Split:
-    """A parameter with one row per action, as `start + shared + temperature * differences`."""
-
-    def __init__(self, parameter: Tensor, temperature: float, shares: bool) -> None:
-        self.parameter, self._temperature = parameter, temperature
-        self._start = parameter.detach().clone()
-        self.differences = torch.zeros_like(self._start)
-        self.shared = torch.zeros_like(self._start[0])
-        self._shares = shares
-
-    def pass_gradient(self) -> None:
-        if (gradient := self.parameter.grad) is not None:
-            self.differences.grad = gradient * self._temperature
-            self.shared.grad = gradient.sum(0) if self._shares else None
-            self.parameter.grad = None
-
-    def write(self) -> None:
-        shared = self._start + self.shared
-        torch.add(shared, self.differences, alpha=self._temperature, out=self.parameter.data)
 
 
 class Heads:
@@ -48,12 +28,8 @@ class Heads:
 
     def __init__(self, net: nn.Module, actions: int | None) -> None:
         self._net = net
-        self._layers = [
-            layer
-            for layer, group in NetworkAnalysis(net).groups.items()
-            if group.locked == IS_OUTPUT
-        ]
-        self._splits: list[_Split] = []
+        groups = NetworkAnalysis(net).groups
+        self._layers = [layer for layer in groups if groups[layer].locked == IS_OUTPUT]
         # A row that is added to a masked weight, or to gates, would not reach all actions alike.
         self._rows: dict[Tensor, bool] = {}
         for layer in self._layers:
@@ -77,19 +53,28 @@ class Heads:
 
         loss_at(min((temperature ** (step / 4) for step in range(5)), key=loss_at))
 
-    def split(self, temperature: float) -> list[Tensor]:
-        """All that the optimizer is to train, with two parts in place of each row parameter."""
-        self._splits = [_Split(t, temperature, shares) for t, shares in self._rows.items()]
-        others = [p for p in self._net.parameters() if p.requires_grad and p not in self._rows]
-        return [*others, *(t for s in self._splits for t in (s.shared, s.differences))]
+    def optimizer_step(self, objective: Objective) -> Callable[[float], None]:
+        """A function that takes one Adam step, at a given rate, from the network's gradients."""
+        moves = {rows: rows.new_zeros(rows.shape) for rows in self._rows}
+        others = [p for p in self._net.parameters() if p.requires_grad and p not in moves]
+        fused = placement(self._net)[0].type in ("cpu", "cuda") or None
+        optimizer = torch.optim.Adam([*others, *moves.values()], fused=fused)
 
-    def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take one step from the gradients on the network."""
-        for split in self._splits:
-            split.pass_gradient()
-        optimizer.step()
-        for split in self._splits:
-            split.write()
+        def in_units(rows: Tensor, change: Tensor) -> Tensor:
+            level = objective.spread if self._rows[rows] else objective.temperature
+            return rescaled(change, level, objective.temperature)
+
+        def step(rate: float) -> None:
+            for rows, move in moves.items():
+                move.grad = None if rows.grad is None else in_units(rows, rows.grad).contiguous()
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            for rows, move in moves.items():
+                rows.data.add_(in_units(rows, move))
+                move.zero_()
+            self._net.zero_grad()
+
+        return step
 
     def fit_value(
         self, inputs: Any, errors: Callable[[], tuple[Tensor, Tensor]], bias_only: bool

@@ -7,12 +7,19 @@ from numbers import Integral, Real
 from growrl.errors import GrowrlError, unknown
 
 
-def check_count(name: str, value: object, *, least: int = 1, optional: bool = False) -> None:
-    """`value` must be a whole number from `least` up."""
+def check_count(
+    name: str, value: object, *, least: int = 1, most: float = math.inf, optional: bool = False
+) -> None:
+    """`value` must be a whole number from `least` to `most`."""
     if value is None and optional:
         return
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise GrowrlError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        end = f"to {most:,}" if most < math.inf else "up"
+        raise GrowrlError(f"{name} must be a whole number from {least} {end}, not {value!r}.")
 
 
 def check_number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> None:

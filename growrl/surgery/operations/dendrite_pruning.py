@@ -1,12 +1,14 @@
-"""Ranking whole dendrites, and removing one."""
+"""Removing a whole dendrite, and what a criterion sees of one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from growrl.surgery.analysis.activity import Activity
 from growrl.surgery.analysis.calling import intercept, loss_on, run_on
 from growrl.surgery.analysis.layers import Dendrite, dendrites_of, effective_weight, set_dendrites
 from growrl.surgery.analysis.state import borrowed, observing
@@ -19,7 +21,7 @@ def remove_dendrite(edit: Edit, layer: nn.Module, dendrite: Dendrite) -> None:
     index = dendrites.index(dendrite)
     del dendrites[index]
     for position, later in enumerate(dendrites[index:], start=index):
-        if position == 0:
+        if position == 0 or later.links is None:
             later.links = None
         else:
             edit.rearrange(later, "links", partial(_without_row, row=index))
@@ -30,63 +32,76 @@ def _without_row(links: Tensor, row: int) -> Tensor:
     return torch.cat([links[:row], links[row + 1 :]])
 
 
-def rank_dendrites(
-    net: nn.Module, layers: Sequence[nn.Module], criterion: str, data: Sequence[Any], loss: Any
-) -> list[tuple[nn.Module, Dendrite]]:
-    """The layers' dendrites, each with its layer, from weakest to strongest."""
-    score = {"magnitude": _magnitude, "activation": _activation, "taylor": _taylor}[criterion]
-    pairs = [(layer, dendrite) for layer in layers for dendrite in dendrites_of(layer)]
-    return sorted(pairs, key=lambda pair: score(net, *pair, data, loss))
+@dataclass
+class WholeDendrite:
+    """A dendrite as a single unit, with the attributes of `Units`, for a criterion to score.
 
+    Its weights and activations are relative to its layer's, so that layers can be compared.
+    """
 
-def _outlets(layer: nn.Module, dendrite: Dendrite) -> list[tuple[Tensor, Any]]:
-    """The parameters through which a dendrite acts, each with the index of its share."""
-    dendrites = dendrites_of(layer)
-    index = dendrites.index(dendrite)
-    links = [later.links for later in dendrites[index + 1 :] if later.links is not None]
-    return [(dendrite.gate, ...), *((tensor, index) for tensor in links)]
+    name: str
+    dendrite: Dendrite
+    activity: Activity
 
+    def __post_init__(self) -> None:
+        self.bias, self.dead = torch.zeros(1, 0), torch.tensor([False])
+        self.outgoing = 1 / effective_weight(self.dendrite.layer).norm().clamp(min=1e-12).cpu()
+        self.outgoing = self.outgoing.float().view(1, 1)
 
-def _magnitude(net: nn.Module, layer: nn.Module, dendrite: Dendrite, *_: Any) -> float:
-    """The norm of its weights, scaled by what lets them out, relative to the layer's own."""
-    outlet = torch.stack([tensor[at] for tensor, at in _outlets(layer, dendrite)]).norm(dim=0)
-    strength = (outlet * effective_weight(dendrite).flatten(1).norm(dim=1)).norm()
-    return float(strength / effective_weight(layer).norm().clamp(min=1e-12))
+    def __len__(self) -> int:
+        return 1
 
+    @property
+    def incoming(self) -> Tensor:
+        """Its weights, scaled by the gates and links that let them out."""
+        outlet = torch.stack([tensor[at] for tensor, at in self._outlets()]).norm(dim=0)
+        weight = effective_weight(self.dendrite).flatten(1) if self.dendrite.has_drive else 1
+        return torch.mul(outlet[:, None], weight).float().cpu().view(1, -1)
 
-def _activation(
-    net: nn.Module, layer: nn.Module, dendrite: Dendrite, data: Sequence[Any], _: Any
-) -> float:
-    """How far the layer's output moves without it, relative to that output."""
-    moved, whole = 0.0, 1e-12
+    @property
+    def activations(self) -> Tensor:
+        """How far the layer's output moves without it."""
+        self.activity.require("batches")
+        net, layer, moved, whole = self.activity.net, self.dendrite.layer, 0.0, 1e-12
+        forward = layer.forward
 
-    def visit(_: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
-        nonlocal moved, whole
-        output = compute()
-        with borrowed(layer):
-            remove_dendrite(Edit(layer), layer, dendrite)
-            moved += float((layer.forward(inputs[0]) - output).abs().sum())
-        whole += float(output.abs().sum())
-        return output
+        def visit(_: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
+            nonlocal moved, whole
+            output = compute()
+            with borrowed(layer):
+                remove_dendrite(Edit(layer), layer, self.dendrite)
+                moved += float((forward(inputs[0]) - output).abs().sum())
+            whole += float(output.abs().sum())
+            return output
 
-    for batch in data:
-        with observing(net):
-            intercept([layer], visit)
-            run_on(net, batch)
-    return moved / whole
+        for batch in self.activity.batches:
+            with observing(net):
+                intercept([layer], visit)
+                run_on(net, batch)
+        return torch.tensor([[moved / whole]])
 
+    absolute_activations = activations
 
-def _taylor(
-    net: nn.Module, layer: nn.Module, dendrite: Dendrite, data: Sequence[Any], loss: Any
-) -> float:
-    """The first-order change of the loss, in absolute value per unit, if its outlets closed."""
-    outlets, total = _outlets(layer, dendrite), 0.0
-    for batch in data:
-        with observing(net, grad=True):
-            tensors = [tensor for tensor, _ in outlets]
-            gradients = torch.autograd.grad(
-                loss_on(net, loss, batch), tensors, materialize_grads=True
-            )
-        terms = [(t * gradient)[at] for (t, at), gradient in zip(outlets, gradients, strict=True)]
-        total += float(torch.stack(terms).sum(0).abs().sum())
-    return total
+    @property
+    def saliences(self) -> Tensor:
+        """For each batch and unit, the first-order change of the loss if its outlets closed."""
+        self.activity.require("batches", "loss")
+        net, loss, rows = self.activity.net, self.activity.loss, []
+        tensors, places = zip(*self._outlets(), strict=True)
+        assert loss
+        for batch in self.activity.batches:
+            with observing(net, grad=True):
+                value = loss_on(net, loss, batch)
+                slopes = torch.autograd.grad(value, tensors, materialize_grads=True)
+            terms = [(t * slope)[at] for t, slope, at in zip(tensors, slopes, places, strict=True)]
+            rows.append(torch.stack(terms).sum(0))
+        return torch.cat(rows).float().cpu()[:, None]
+
+    gradients = saliences
+
+    def _outlets(self) -> list[tuple[Tensor, Any]]:
+        """The parameters through which it acts, each with the index of its share."""
+        dendrites = dendrites_of(self.dendrite.layer)
+        index = dendrites.index(self.dendrite)
+        links = [later.links for later in dendrites[index + 1 :] if later.links is not None]
+        return [(self.dendrite.gate, ...), *((tensor, index) for tensor in links)]

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from growrl.errors import GrowrlError, NothingToDoError
-from growrl.surgery.analysis.calling import Batches, Loss
+from growrl.plugins import fault, find, name_of, running
+from growrl.surgery.analysis.calling import Batches, Loss, example_outputs
+from growrl.surgery.analysis.dendrite_kinds import fingerprint, kind_with, new_dendrite
 from growrl.surgery.analysis.groups import Group
 from growrl.surgery.analysis.layers import (
     ACTIVATIONS,
@@ -20,12 +22,13 @@ from growrl.surgery.analysis.layers import (
     set_dendrites,
     set_mask,
 )
+from growrl.surgery.analysis.paths import agree
 from growrl.surgery.analysis.sizes import count_parameters
 from growrl.surgery.analysis.state import Seed
 from growrl.surgery.operations.arguments import check_choice, check_count
 from growrl.surgery.operations.checked import UnsafeError, extend
-from growrl.surgery.operations.placement import GrowthCandidate, cost_of, pays, rank
-from growrl.surgery.operations.resizing import add_units, initial_values
+from growrl.surgery.operations.placement import GrowthCandidate, NoRoomError, cost_of, pays, rank
+from growrl.surgery.operations.resizing import add_units
 from growrl.surgery.operations.selection import Layers, NetworkAnalysis
 from growrl.surgery.transaction.edits import Change, Edit
 from growrl.surgery.transaction.train_state import operate
@@ -35,6 +38,7 @@ def add_dendrites(
     net: nn.Module,
     layers: Layers = None,
     *,
+    kind: str | type[Dendrite] = "additive",
     activation: str = "tanh",
     max_dendrites: int | None = None,
     max_parameters: int | None = None,
@@ -49,6 +53,7 @@ def add_dendrites(
         net: A wrapped network.
         layers: Names as in `named_modules`. None is every layer that can have dendrites; or, given
             `batches` and `loss`, those where they pay.
+        kind: A subclass of `Dendrite`, or its name.
         activation: "sigmoid", "tanh", "relu" or "softsign".
         max_dendrites: Layers that have this many are skipped.
         max_parameters: Layers that would take the network beyond this size are skipped.
@@ -57,6 +62,7 @@ def add_dendrites(
         candidates: How many random dendrites to try on each layer, given a loss.
         seed: A number or generator. With None, torch's global generator is used.
     """
+    built = dendrite_kind(kind)
     check_choice("activation", activation, ACTIVATIONS)
     check_count("max_dendrites", max_dendrites, least=0, optional=True)
     check_count("max_parameters", max_parameters, optional=True)
@@ -64,37 +70,51 @@ def add_dendrites(
     def work(edit: Edit) -> None:
         analysis = NetworkAnalysis(net)
         places = {
-            analysis.names[layer]: partial(_add_dendrite, cast(Host, layer), activation)
+            analysis.names[layer]: partial(_add_dendrite, built, cast(Host, layer), activation)
             for layer in analysis.select("dendrites", layers)
             if max_dendrites is None or len(dendrites_of(layer)) < max_dendrites
         }
         if not places:
             raise NothingToDoError(f"Every layer has max_dendrites ({max_dendrites}) already.")
-        offers = rank(net, places, batches, loss, candidates, edit.generator)
+        ranked = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[GrowthCandidate] = []
-        for name, offer in offers.items():
-            fits = max_parameters is None or count_parameters(net) + offer.cost <= max_parameters
-            if fits and (layers is not None or pays(offer, taken)):
-                places[name](edit, offer.seed)
+        for name, best in ranked.items():
+            fits = max_parameters is None or count_parameters(net) + best.cost <= max_parameters
+            if fits and (layers is not None or pays(best, taken)):
+                places[name](edit, best.seed)
                 edit.layers.append(name)
-                taken.append(offer)
+                taken.append(best)
         if not taken:
-            raise _no_room(net, min(offer.cost for offer in offers.values()), max_parameters)
-        edit.details = {"activation": activation, **_rates(offers)}
+            cheapest = min(best.cost for best in ranked.values())
+            raise NoRoomError(count_parameters(net) + cheapest, max_parameters or 0)
+        edit.details = {"activation": activation, **_rates(ranked)}
 
     return operate(net, "dendrites", work, seed)
 
 
-def _add_dendrite(layer: Host, activation: str, edit: Edit, seed: int) -> None:
-    generator, older = torch.Generator().manual_seed(seed), dendrites_of(layer)
-    dendrite, mask = Dendrite(layer, len(older), activation), mask_of(layer)
-    for tensor in (dendrite.weight, dendrite.bias):
-        if tensor is not None:
-            tensor.copy_(initial_values(tensor, layer.weight[0].numel(), generator))
+def dendrite_kind(kind: str | type[Dendrite]) -> type[Dendrite]:
+    """The class that `kind` stands for, checked to be one that a rollback can find again."""
+    found = find("dendrite", kind)
+    if not (isinstance(found, type) and issubclass(found, Dendrite)):
+        raise GrowrlError(f"kind must be a subclass of growrl.Dendrite, not {name_of(found)}.")
+    if kind_with(fingerprint(found)) is not found:
+        raise GrowrlError(f"{name_of(found)} has been defined again. Pass the newer class.")
+    return found
+
+
+def _add_dendrite(
+    kind: type[Dendrite], layer: Host, activation: str, edit: Edit, seed: int
+) -> None:
+    older, before = dendrites_of(layer), example_outputs(edit.net)
+    dendrite = new_dendrite(kind, layer, len(older), activation, seed)
     set_dendrites(layer, [*older, dendrite])
-    if mask is not None:
+    if dendrite.has_drive and (mask := mask_of(layer)) is not None:
+        own = mask_of(dendrite)
         dendrite.weight.mul_(mask)
-        set_mask(layer, dendrite, mask.clone())
+        set_mask(layer, dendrite, mask.clone() if own is None else mask & own)
+    with running("dendrite", kind):
+        if not agree(before, example_outputs(edit.net)):
+            raise fault("dendrite", kind, "gave NaN or infinity, or changed its arguments")
 
 
 def widen(
@@ -133,24 +153,24 @@ def widen(
             )
             for group in analysis.select_groups("widen", layer)
         }
-        offers = rank(net, places, batches, loss, candidates, edit.generator)
+        ranked = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[GrowthCandidate] = []
         added: dict[str, int] = {}
-        for name, offer in offers.items():
-            if layer is None and not pays(offer, taken):
+        for name, best in ranked.items():
+            if layer is None and not pays(best, taken):
                 break
             # Units that were just added may have moved this group's place in a shared reader.
             analysis = NetworkAnalysis(net) if taken else analysis
             group = analysis.groups[analysis.layers[name]]
             if count := _affordable(analysis, group, _wanted(group, units), max_parameters):
-                _add_units(analysis, group, count, edit, offer.seed)
+                _add_units(analysis, group, count, edit, best.seed)
                 added |= dict.fromkeys(analysis.names_of([group]), count)
-                taken.append(offer)
+                taken.append(best)
         if not taken:
             groups = analysis.select_groups("widen", layer)
             costs = (cost_of(net, partial(_try_units, analysis, g, g.blocks)) for g in groups)
-            raise _no_room(net, min(costs), max_parameters)
-        edit.layers, edit.details = list(added), {"units": added, **_rates(offers)}
+            raise NoRoomError(count_parameters(net) + min(costs), max_parameters or 0)
+        edit.layers, edit.details = list(added), {"units": added, **_rates(ranked)}
 
     return operate(net, "widen", work, seed)
 
@@ -190,13 +210,6 @@ def _add_units(analysis: NetworkAnalysis, group: Group, count: int, edit: Edit, 
         raise GrowrlError(f"Cannot widen {name!r} by {count}: {error}. Leave it out.") from error
 
 
-def _no_room(net: nn.Module, cheapest: int, limit: int | None) -> NothingToDoError:
-    return NothingToDoError(
-        f"The smallest growth needs {count_parameters(net) + cheapest:,} parameters in all, and "
-        f"max_parameters is {limit:,}. Raise it, or prune first."
-    )
-
-
-def _rates(offers: Mapping[str, GrowthCandidate]) -> dict[str, Any]:
-    rates = {name: offer.rate for name, offer in offers.items() if offer.gain is not None}
+def _rates(ranked: Mapping[str, GrowthCandidate]) -> dict[str, Any]:
+    rates = {name: best.rate for name, best in ranked.items() if best.gain is not None}
     return {"gain_per_parameter": rates} if rates else {}

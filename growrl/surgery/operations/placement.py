@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from growrl.errors import NothingToDoError
 from growrl.surgery.analysis.calling import Batches, Loss, draw, loss_on
 from growrl.surgery.analysis.sizes import count_parameters
 from growrl.surgery.analysis.state import borrowed, draw_seed, observing
@@ -19,6 +20,17 @@ Grow = Callable[[Edit, int], None]
 
 _WORTHWHILE = 0.1
 _STEP_SHARES = (1.0, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
+
+
+class NoRoomError(NothingToDoError):
+    """Even the smallest growth would pass the `limit` that `setting` gives."""
+
+    def __init__(self, needed: int, limit: int, setting: str = "max_parameters") -> None:
+        super().__init__(
+            f"The smallest growth needs {needed:,} parameters in all, and {setting} is {limit:,}. "
+            "Raise it, or prune first."
+        )
+        self.needed, self.limit = needed, limit
 
 
 @dataclass(frozen=True)
@@ -43,26 +55,26 @@ def rank(
     candidates: int,
     generator: torch.Generator,
 ) -> dict[Place, GrowthCandidate]:
-    """An offer for each place: by falling rate if there is a loss, and cheapest first if not."""
+    """The best candidate for each place: by falling rate with a loss, else the cheapest first."""
     check_count("candidates", candidates)
     if loss is not None:
         check_loss("Ranking layers", batches, loss)
     data = draw(net, batches, calls=2) if loss else []
-    offers = {}
+    found = {}
     for place, grow in places.items():
         seeds = [draw_seed(generator) for _ in range(candidates if loss else 1)]
-        offers[place] = GrowthCandidate(seeds[0], cost_of(net, grow))
+        found[place] = GrowthCandidate(seeds[0], cost_of(net, grow))
         if loss is not None:
             best = max(seeds, key=lambda seed: _measure(net, grow, seed, data, loss, False))
-            offers[place] = GrowthCandidate(
-                best, offers[place].cost, _measure(net, grow, best, data, loss, True)
+            found[place] = GrowthCandidate(
+                best, found[place].cost, _measure(net, grow, best, data, loss, True)
             )
-    return dict(sorted(offers.items(), key=lambda item: (-item[1].rate, item[1].cost)))
+    return dict(sorted(found.items(), key=lambda item: (-item[1].rate, item[1].cost)))
 
 
-def pays(offer: GrowthCandidate, taken: Sequence[GrowthCandidate]) -> bool:
-    """Whether the offer's rate is within a tenth of that of the best one taken."""
-    return not taken or offer.gain is None or offer.rate > _WORTHWHILE * taken[0].rate
+def pays(candidate: GrowthCandidate, taken: Sequence[GrowthCandidate]) -> bool:
+    """Whether the candidate's rate is within a tenth of that of the best one taken."""
+    return not taken or candidate.gain is None or candidate.rate > _WORTHWHILE * taken[0].rate
 
 
 def cost_of(net: nn.Module, grow: Grow) -> int:

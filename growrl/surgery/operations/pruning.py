@@ -1,34 +1,29 @@
-"""Structured pruning: how many units go from each group, which ones, and the cut itself."""
+"""Structured pruning: choosing the units or dendrites that go, and the cut itself."""
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError, NothingToDoError
+from growrl.plugins import find, name_of
+from growrl.surgery.analysis.activity import Activity
 from growrl.surgery.analysis.calling import Batches, Loss, draw
 from growrl.surgery.analysis.groups import Group
-from growrl.surgery.analysis.layers import dendrites_of
+from growrl.surgery.analysis.layers import Dendrite, dendrites_of
 from growrl.surgery.analysis.sizes import count_parameters
-from growrl.surgery.analysis.state import (
-    Seed,
-    autograd,
-    borrowed,
-)
-from growrl.surgery.operations import importance
-from growrl.surgery.operations.arguments import check_choice, check_count, check_loss, check_number
+from growrl.surgery.analysis.state import Seed
+from growrl.surgery.analysis.units import Units
+from growrl.surgery.operations.arguments import check_choice, check_count, check_number
 from growrl.surgery.operations.checked import UnsafeError, cut
-from growrl.surgery.operations.dendrite_pruning import rank_dendrites, remove_dendrite
-from growrl.surgery.operations.resizing import remove_units
+from growrl.surgery.operations.criteria import Criterion
+from growrl.surgery.operations.dendrite_pruning import WholeDendrite, remove_dendrite
+from growrl.surgery.operations.ranking import OutOfReachError, Ranking
+from growrl.surgery.operations.scoring import scores_of
 from growrl.surgery.operations.selection import Layers, NetworkAnalysis
 from growrl.surgery.transaction.edits import Change, Edit
-from growrl.surgery.transaction.train_state import operate
-
-Counts = Mapping[Group, int]
-"""How many units go from each block of each group."""
+from growrl.surgery.transaction.train_state import UNSEEDED, operate
 
 
 def prune(
@@ -37,8 +32,10 @@ def prune(
     *,
     target_parameters: int | None = None,
     layers: Layers = None,
-    criterion: str = "magnitude",
+    criterion: str | Criterion = "magnitude",
+    ranking: str = "layer",
     what: str = "units",
+    remove: Mapping[str, Iterable[int]] | None = None,
     batches: Batches = None,
     loss: Loss | None = None,
     seed: Seed = None,
@@ -47,139 +44,94 @@ def prune(
 
     Args:
         net: A wrapped network.
-        ratio: The share of each layer's units, or of all dendrites, to remove. One unit always
-            stays. With neither a ratio nor a target, half go.
+        ratio: The share of the units or dendrites to remove. One unit of each layer always stays.
+            With neither a ratio nor a target, half go.
         target_parameters: Cut down to this size; or, with a ratio, no further than to it.
         layers: Names as in `named_modules`. None is every layer that can be pruned.
-        criterion: "magnitude", "activation" (needs `batches`) or "taylor" (needs `loss` too).
+        criterion: "magnitude", "activation" (needs `batches`), "taylor" (needs `loss` too),
+            "random", a function from `Units` to their scores, or a Torch-Pruning importance.
+        ranking: "layer" takes the same share of each layer; "global" compares scores across them.
         what: "units" or "dendrites".
-        batches: A function that gives a batch, some batches, or one. Given any, units that are
-            dead on them go first, whatever the criterion.
+        remove: Exactly these units of these layers, in place of all the choices above.
+        batches: A function that gives a batch, some batches, or one.
         loss: `loss(net, batch)`.
-        seed: For a `batches` function that draws from torch's global generator.
+        seed: For a criterion or a `batches` function that draws from torch's global generator.
     """
-    check_choice("criterion", criterion, importance.CRITERIA)
+    choices = (ratio, target_parameters, layers, criterion, ranking, what)
+    if remove is not None:
+        if choices != (None, None, None, "magnitude", "layer", "units"):
+            raise GrowrlError("remove names the units that go. Leave the other choices out.")
+        return operate(net, "prune", lambda edit: _remove_named(edit, remove))
+    find("criterion", criterion)
+    check_choice("ranking", ranking, ("layer", "global"))
     check_choice("thing to prune", what, ("units", "dendrites"))
     check_count("target_parameters", target_parameters, optional=True)
-    if ratio is not None:
-        # All dendrites may go, but not all units.
-        if what == "units" or ratio != 1:
-            check_number("ratio", ratio, below=1)
-    elif target_parameters is None:
+    if ratio is None and target_parameters is None:
         ratio = 0.5
-    if criterion == "taylor":
-        check_loss("The taylor criterion", batches, loss)
-    if criterion == "activation" and batches is None:
-        raise GrowrlError("The activation criterion needs batches. Pass some, or use magnitude.")
+    # All dendrites may go, but not all units.
+    if ratio is not None and (what == "units" or ratio != 1):
+        check_number("ratio", ratio, below=1)
+    target = target_parameters or 0
 
     def work(edit: Edit) -> None:
-        if target_parameters is not None and count_parameters(net) <= target_parameters:
-            raise NothingToDoError(
-                f"The network is within {target_parameters:,} parameters already."
-            )
-        analysis, data = (
-            NetworkAnalysis(net),
-            [] if batches is None else draw(net, batches, calls=4),
-        )
-        edit.details = {"criterion": criterion}
+        if count_parameters(net) <= target:
+            raise NothingToDoError(f"The network is within {target:,} parameters already.")
+        if not all(parameter.isfinite().all() for parameter in net.parameters()):
+            raise GrowrlError("The network has weights or values that are not finite.")
+        analysis, data = NetworkAnalysis(net), [] if batches is None else draw(net, batches, 4)
+        groups = [] if what == "dendrites" else _groups(analysis, layers, ratio)
+        activity = Activity(net, groups, data, loss)
+        edit.details = {"criterion": name_of(criterion)}
         if what == "dendrites":
-            hosts = analysis.select("dendrites", layers)
-            _prune_dendrites(edit, analysis, hosts, ratio, target_parameters, criterion, data, loss)
-        elif ratio is None:
-            assert target_parameters is not None
-            _prune_to_target(edit, analysis, layers, target_parameters, criterion, data, loss)
+            ranked = _weakest_first(analysis, analysis.select(what, layers), criterion, activity)
+            if not ranked:
+                raise NothingToDoError("These layers have no dendrites to prune.")
+            count = None if ratio is None else max(int(ratio * len(ranked) + 0.5), 1)
+            for dendrite in ranked[:count]:
+                if count_parameters(net) > target:
+                    _drop(edit, analysis, dendrite)
         else:
-            groups = analysis.select_groups("prune", layers)
-            cuts = _Cuts(net, groups, criterion, data, loss)
-            counts: Counts = {g: min(int(ratio * _block(g) + 0.5), _block(g) - 1) for g in groups}
-            if target_parameters is not None and cuts.size_after(counts) <= target_parameters:
-                counts = cuts.fewest_for(target_parameters, counts)
-            if not any(counts.values()):
+            units = {g: Units(analysis.names[g.makers[0]], g, activity) for g in groups}
+            scores = {group: scores_of(criterion, units[group]) for group in groups}
+            order = Ranking(net, scores, across_layers=ranking == "global")
+            if ratio is None and order.smallest_size() > target:
+                # Dendrites go only as long as the target is out of reach with them.
+                hosts = analysis.names if layers is None else analysis.select("prune", layers)
+                for dendrite in _weakest_first(analysis, hosts, criterion, activity):
+                    if order.smallest_size() > target:
+                        _drop(edit, analysis, dendrite)
+            removed = order.choose(ratio, target)
+            if ratio is not None and not removed:
                 raise NothingToDoError(f"No layer is wide enough to lose a unit at ratio {ratio}.")
-            _cut(edit, analysis, cuts.units(counts))
-        if ratio is None and count_parameters(net) > (target_parameters or 0):
-            raise GrowrlError(
-                f"target_parameters is {target_parameters:,}, but pruning these layers cannot go "
-                f"below {count_parameters(net):,}. Raise it, or sparsify or distill instead."
-            )
+            _cut(edit, analysis, removed)
+        if ratio is None and count_parameters(net) > target:
+            raise OutOfReachError(target, count_parameters(net), "pruning", "sparsify or distill")
 
-    return operate(net, "prune", work, 0 if batches is None else seed)
+    return operate(net, "prune", work, UNSEEDED if batches is None and seed is None else seed)
 
 
-def smallest_size(net: nn.Module, layers: Layers = None) -> int:
-    """The fewest parameters that `prune` can leave: one unit a layer, and no dendrites."""
-    analysis = NetworkAnalysis(net)
-    groups = _groups_if_any(analysis, layers)
-    with autograd(False), borrowed(net):
-        for host in _hosts(analysis, layers):
-            while dendrites_of(host):
-                remove_dendrite(Edit(net), host, dendrites_of(host)[-1])
-        return _Cuts(net, groups, "magnitude", [], None).floor()
+def _groups(analysis: NetworkAnalysis, layers: Layers, ratio: float | None) -> list[Group]:
+    """A target may still be met where no layer can lose units, by dropping dendrites."""
+    try:
+        return analysis.select_groups("prune", layers)
+    except NothingToDoError:
+        if ratio is not None:
+            raise
+        return []
 
 
-def _block(group: Group) -> int:
-    return group.width // group.blocks
-
-
-class _Cuts:
-    """Each group's units from weakest to strongest, and the size that any cut would leave."""
-
-    def __init__(
-        self,
-        net: nn.Module,
-        groups: Sequence[Group],
-        criterion: str,
-        data: Sequence[Any],
-        loss: Any,
-    ) -> None:
-        self._net, self._order, self._dead = net, {}, {}
-        scores = importance.CRITERIA[criterion](net, groups, data, loss) if groups else {}
-        activity = importance.activation(net, groups, data, None) if data else scores
-        for group in groups:
-            if not scores[group].isfinite().all():
-                raise GrowrlError("The network has weights or values that are not finite.")
-            dead = (activity[group] == 0).view(group.blocks, -1)
-            order = scores[group].view_as(dead).masked_fill(dead, -1).argsort(dim=1, stable=True)
-            self._order[group] = order + torch.arange(0, group.width, _block(group))[:, None]
-            self._dead[group] = int(dead.sum(1).min())
-        self.deepest = {group: _block(group) - 1 for group in groups}
-
-    def units(self, counts: Counts) -> dict[Group, Tensor]:
-        return {g: self._order[g][:, :count].flatten() for g, count in counts.items() if count}
-
-    def size_after(self, counts: Counts) -> int:
-        with borrowed(self._net):
-            remove_units(Edit(self._net), self.units(counts))
-            return count_parameters(self._net)
-
-    def floor(self) -> int:
-        return self.size_after(self.deepest)
-
-    def fewest_for(self, target: int, most: Counts) -> Counts:
-        """Dead units first, then equal shares of each group, and no more than reach `target`."""
-        steps = sorted(
-            ((group, k) for group, count in most.items() for k in range(count)),
-            key=lambda step: (
-                (step[1] + 1 - self._dead[step[0]])
-                / max(self._order[step[0]].shape[1] - self._dead[step[0]], 1)
-            ),
-        )
-
-        def first(n: int) -> Counter[Group]:
-            return Counter(group for group, _ in steps[:n])
-
-        enough = bisect_left(range(len(steps)), True, key=lambda n: self._meets(first(n), target))
-        counts = dict(first(enough))
-        # The last step may have been a costly one, which leaves room to spare cheaper units.
-        for group, count in counts.items():
-            least = min(self._dead[group], count)
-            counts[group] = least + bisect_left(
-                range(least, count), True, key=lambda n: self._meets({**counts, group: n}, target)
-            )
-        return counts
-
-    def _meets(self, counts: Counts, target: int) -> bool:
-        return self.size_after(counts) <= target
+def _remove_named(edit: Edit, remove: Mapping[str, Iterable[int]]) -> None:
+    if not isinstance(remove, Mapping) or not all(isinstance(u, Iterable) for u in remove.values()):
+        raise GrowrlError("remove must give a list of units for each layer, as in {'fc': [0, 3]}.")
+    analysis, removed = NetworkAnalysis(edit.net), dict[Group, set[int]]()
+    for name, units in remove.items():
+        (group,) = analysis.select_groups("prune", [name])
+        for unit in units.tolist() if isinstance(units, Tensor) else units:
+            check_count(f"A unit of {name!r}", unit, least=0, most=group.width - 1)
+            removed.setdefault(group, set()).add(int(unit))
+        if len(removed.get(group, ())) == group.width:
+            raise GrowrlError(f"remove names every unit of {name!r}. Keep at least one.")
+    _cut(edit, analysis, {group: torch.tensor(sorted(units)) for group, units in removed.items()})
 
 
 def _cut(edit: Edit, analysis: NetworkAnalysis, removed: Mapping[Group, Tensor]) -> None:
@@ -198,60 +150,20 @@ def _cut(edit: Edit, analysis: NetworkAnalysis, removed: Mapping[Group, Tensor])
     }
 
 
-def _groups_if_any(analysis: NetworkAnalysis, layers: Layers) -> list[Group]:
-    try:
-        return analysis.select_groups("prune", layers)
-    except NothingToDoError:
-        return []
+def _weakest_first(
+    analysis: NetworkAnalysis, hosts: Iterable[nn.Module], criterion: Any, activity: Activity
+) -> list[Dendrite]:
+    scores = {}
+    for layer in (layer for layer in hosts if not analysis.reason("dendrites", layer)):
+        for index, dendrite in enumerate(dendrites_of(layer)):
+            whole = WholeDendrite(f"{analysis.names[layer]}.dendrites.{index}", dendrite, activity)
+            scores[dendrite] = float(scores_of(criterion, whole))
+    return sorted(scores, key=scores.__getitem__)
 
 
-def _hosts(analysis: NetworkAnalysis, layers: Layers) -> list[nn.Module]:
-    chosen = analysis.names if layers is None else analysis.select("prune", layers)
-    return [layer for layer in chosen if not analysis.reason("dendrites", layer)]
-
-
-def _prune_to_target(
-    edit: Edit,
-    analysis: NetworkAnalysis,
-    layers: Layers,
-    target: int,
-    criterion: str,
-    data: Sequence[Any],
-    loss: Any,
-) -> None:
-    """Units go first. Dendrites go only as long as the target is out of reach with them."""
-    net, groups = edit.net, _groups_if_any(analysis, layers)
-    cuts = _Cuts(net, groups, criterion, data, loss)
-    if cuts.floor() > target:
-        for host, dendrite in rank_dendrites(net, _hosts(analysis, layers), criterion, data, loss):
-            if cuts.floor() > target:
-                _drop(edit, analysis, host, dendrite)
-    if removed := cuts.units(cuts.fewest_for(target, cuts.deepest)):
-        _cut(edit, analysis, removed)
-
-
-def _prune_dendrites(
-    edit: Edit,
-    analysis: NetworkAnalysis,
-    hosts: Sequence[nn.Module],
-    ratio: float | None,
-    target: int | None,
-    criterion: str,
-    data: Sequence[Any],
-    loss: Any,
-) -> None:
-    ranked = rank_dendrites(edit.net, hosts, criterion, data, loss)
-    if not ranked:
-        raise NothingToDoError("These layers have no dendrites to prune.")
-    count = len(ranked) if ratio is None else max(int(ratio * len(ranked) + 0.5), 1)
-    for host, dendrite in ranked[:count]:
-        if target is None or count_parameters(edit.net) > target:
-            _drop(edit, analysis, host, dendrite)
-
-
-def _drop(edit: Edit, analysis: NetworkAnalysis, host: nn.Module, dendrite: Any) -> None:
-    name = analysis.names[host]
-    remove_dendrite(edit, host, dendrite)
+def _drop(edit: Edit, analysis: NetworkAnalysis, dendrite: Dendrite) -> None:
+    name = analysis.names[dendrite.layer]
+    remove_dendrite(edit, dendrite.layer, dendrite)
     dropped = edit.details.setdefault("dendrites", {})
     dropped[name] = dropped.get(name, 0) + 1
     edit.layers += [] if name in edit.layers else [name]

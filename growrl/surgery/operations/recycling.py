@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
+from growrl.surgery.analysis.activity import Activity
 from growrl.surgery.analysis.calling import draw
 from growrl.surgery.analysis.groups import Group, known_layout
 from growrl.surgery.analysis.layers import MASK
 from growrl.surgery.analysis.state import Seed
 from growrl.surgery.operations.arguments import check_number
-from growrl.surgery.operations.importance import Scores, activation
 from growrl.surgery.operations.resizing import (
     at_inputs,
     dropped_positions,
@@ -36,11 +36,13 @@ def dormant_share(net: nn.Module, batch: Any, *, threshold: float = 0.0) -> dict
     }
 
 
-def _activity(net: nn.Module, groups: Sequence[Group], batch: Any) -> Scores:
-    return activation(net, groups, draw(net, batch, calls=1), None)
+def _activity(net: nn.Module, groups: Sequence[Group], batch: Any) -> dict[Group, Tensor]:
+    """Each unit's mean absolute activation."""
+    measured = Activity(net, groups, draw(net, batch, calls=1)).forward
+    return {g: total.sum(0) / places.sum(0) for g, (_, total, places) in measured.items()}
 
 
-def _dormant(scores: Scores, threshold: float) -> dict[Group, Tensor]:
+def _dormant(scores: dict[Group, Tensor], threshold: float) -> dict[Group, Tensor]:
     return {group: score <= threshold * score.mean() for group, score in scores.items()}
 
 

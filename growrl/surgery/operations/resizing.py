@@ -1,6 +1,6 @@
 """Removing and adding the units of groups, in every tensor that has a slice for them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from growrl.surgery.analysis.groups import Group, known_layout
 from growrl.surgery.analysis.layers import (
     MASK,
+    Host,
     dendrites_of,
+    groups_of,
     is_stock,
     mask_of,
     stages_of,
@@ -20,7 +22,6 @@ from growrl.surgery.analysis.positions import Site, along
 from growrl.surgery.transaction.edits import Edit
 
 _NEUTRAL = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
-_DENDRITE_AXES = {"weight": 0, "bias": 0, "gate": 0, "links": 1}
 
 Slot = tuple[nn.Module, str, int]
 """A tensor, by module and attribute, and its axis that runs over units or inputs."""
@@ -117,28 +118,28 @@ def _resize(
             _set_sizes(layer, layouts[layer].input_sizes, len(index), axis)
 
 
-def groups_of(layer: nn.Module) -> int:
-    """The number of groups of a convolution, and 1 for any other layer."""
-    return layer.groups if isinstance(layer, nn.Conv1d | nn.Conv2d) else 1
-
-
 def output_slots(layer: nn.Module, layout: Layout, axis: int) -> Iterator[Slot]:
     """The tensors with one slice per unit. `axis` tells which axis of a LayerNorm holds them."""
     shift = axis - layout.axis
-    yield from _present(layer, {key: dim + shift for key, dim in layout.outputs.items()})
+    yield from _present(layer, [(key, dim + shift) for key, dim in layout.outputs.items()])
     for dendrite in dendrites_of(layer):
-        yield from _present(dendrite, _DENDRITE_AXES)
+        yield from _present(dendrite, dendrite.unit_axes)
 
 
 def input_slots(layer: nn.Module, layout: Layout) -> Iterator[Slot]:
     """The tensors with one slice per input."""
-    for stage in stages_of(layer):
-        yield from _present(stage, layout.inputs if stage is layer else {"weight": 1})
+    yield from _present(layer, layout.inputs.items())
+    for dendrite in dendrites_of(layer):
+        yield from _present(dendrite, dendrite.input_axes)
 
 
-def _present(module: nn.Module, axes: Mapping[str, int]) -> list[Slot]:
-    slots = [(module, key, dim) for key, dim in axes.items() if key in own_tensors(module)]
-    return slots if mask_of(module) is None else [*slots, (module, MASK, axes["weight"])]
+def _present(module: nn.Module, axes: Iterable[tuple[str, int]]) -> Iterator[Slot]:
+    for name, dim in axes:
+        path, _, key = name.rpartition(".")
+        if key in own_tensors(owner := module.get_submodule(path)):
+            yield owner, key, dim
+        if key == "weight" and mask_of(owner) is not None:
+            yield owner, MASK, dim
 
 
 def at_inputs(layer: nn.Module, positions: Tensor, dim: int, like: Tensor) -> Tensor:
@@ -186,14 +187,17 @@ def start_units(
     """Give the `fresh` units' slices of one tensor of `layer` the values of a new layer."""
     module, key, dim = slot
     tensor: Tensor = getattr(module, key)
+    is_plain = module is layer and is_stock(layer) and not is_registered(layer)
     values: Tensor | float
     if key == MASK:
         values = True
     elif key in ("gate", "links") and module is not layer:
         values = 0.0
-    elif module is not layer or (is_stock(layer) and not is_registered(layer)):
-        values = initial_values(tensor, weight_of(module)[0].numel(), generator)
-    elif key in _NEUTRAL and not is_registered(layer) and not isinstance(layer, nn.PReLU):
+    elif key in ("weight", "bias") and (module in stages_of(layer)[1:] or is_plain):
+        # Uniform within 1 / sqrt(fan_in), as torch starts a Linear or convolution.
+        bound = weight_of(module)[0].numel() ** -0.5
+        values = torch.empty(tensor.shape).uniform_(-bound, bound, generator=generator).to(tensor)
+    elif key in _NEUTRAL and not (is_registered(layer) or isinstance(layer, Host | nn.PReLU)):
         values = _NEUTRAL[key]
     else:
         # Nothing is known of how this layer starts, so the new values are drawn from its old ones.
@@ -201,9 +205,3 @@ def start_units(
         pool = pool if len(pool) else tensor.detach().flatten()
         values = pool[torch.randint(len(pool), tensor.shape, generator=generator).to(pool.device)]
     edit.overwrite(tensor, along(fresh, dim, tensor), values)
-
-
-def initial_values(like: Tensor, fan_in: int, generator: torch.Generator) -> Tensor:
-    """Uniform within 1 / sqrt(fan_in), as torch starts a Linear or convolution."""
-    bound = fan_in**-0.5
-    return torch.empty(like.shape).uniform_(-bound, bound, generator=generator).to(like)

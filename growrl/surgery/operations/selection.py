@@ -196,9 +196,3 @@ class NetworkAnalysis:
         except UnsafeError as error:
             return str(error)
         return None
-
-
-def check_layers(net: nn.Module, operation: str, layers: Layers) -> None:
-    """Raise the error that the plan step `operation` would raise for these layer names."""
-    if layers is not None:
-        NetworkAnalysis(net).select("sparsify" if operation == "rewire" else operation, layers)

@@ -13,6 +13,7 @@ from growrl.surgery.analysis.layers import effective_weight, mask_of, set_mask, 
 from growrl.surgery.analysis.sizes import count_masked, count_parameters
 from growrl.surgery.analysis.state import Seed, draw_seed, observing
 from growrl.surgery.operations.arguments import check_choice, check_count, check_loss, check_number
+from growrl.surgery.operations.ranking import OutOfReachError
 from growrl.surgery.operations.selection import Layers, NetworkAnalysis
 from growrl.surgery.transaction.edits import Change, Edit
 from growrl.surgery.transaction.structure import replace_tensor
@@ -57,10 +58,7 @@ def sparsify(
             others = count_parameters(net) - sum(present.values())
             keep = max(keep, target_parameters - others)
             if keep < len(hosts):
-                raise GrowrlError(
-                    f"target_parameters is {target_parameters:,}, but masks on these layers cannot "
-                    f"go below {others + len(hosts):,}. Raise it, or prune first."
-                )
+                raise OutOfReachError(target_parameters, others + len(hosts), "masking", "prune")
         shares = {
             stage: sum(weight_of(stage).shape) if spread == "erk" else weight_of(stage).numel()
             for stage in hosts

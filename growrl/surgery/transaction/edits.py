@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from growrl.surgery.analysis.layouts import named_tensors
 from growrl.surgery.transaction.structure import replace_tensor
 
-Step = Callable[[Tensor], Tensor]
+Move = Callable[[Tensor], Tensor]
 """Moves a tensor's surviving elements to their new places, and leaves zeros in all others."""
 
 
@@ -23,7 +23,7 @@ class Origin:
 
     source: str
     shape: torch.Size
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Move, ...] = ()
 
     def carry(self, old: Tensor) -> Tensor:
         """`old`, shaped like the source, rearranged as the source was."""
@@ -51,8 +51,9 @@ class Change:
     @property
     def summary(self) -> str:
         """One line for a log."""
+        names = [name or "the network" for name in self.layers]
         return (
-            f"{self.operation} on {', '.join(self.layers) or 'no layer'}: "
+            f"{self.operation} on {', '.join(names) or 'no layer'}: "
             f"{self.parameters_before:,} to {self.parameters_after:,} parameters"
         )
 
@@ -75,9 +76,11 @@ class Edit:
         self.generator = generator or torch.Generator()
         self.layers: list[str] = []
         self.details: dict[str, Any] = {}
+        self.parts: list[Change] = []
+        """The operations that ran inside this one, as those of a plan's step do."""
         self._origins = {t: Origin(name, t.shape) for name, t in named_tensors(net).items()}
 
-    def rearrange(self, module: nn.Module, key: str, step: Step) -> Tensor:
+    def rearrange(self, module: nn.Module, key: str, step: Move) -> Tensor:
         """Replace the tensor `module.key` by `step` of it, and return the new one."""
         old = getattr(module, key)
         new = replace_tensor(module, key, step(old.detach()))
@@ -96,10 +99,22 @@ class Edit:
         """Count every tensor as wholly new."""
         self._origins.clear()
 
+    def include(self, change: Change, before: Mapping[str, Origin], inner: "Edit") -> None:
+        """Take on an `inner` edit, which began when this one's origins were `before`."""
+        self._origins = {
+            tensor: replace(first, steps=(*first.steps, *origin.steps))
+            for tensor, origin in inner._origins.items()
+            if (first := before.get(origin.source))
+        }
+        self.layers = list(dict.fromkeys([*self.layers, *change.layers]))
+        self.parts.append(change)
+
     def origins(self) -> dict[str, Origin]:
         """The origin of every tensor that has one, by its present name."""
         tensors = named_tensors(self.net)
-        return {name: self._origins[t] for name, t in tensors.items() if t in self._origins}
+        known = {name: self._origins[t] for name, t in tensors.items() if t in self._origins}
+        # Assigning to `.data` gives a tensor another shape behind the record's back.
+        return {name: o for name, o in known.items() if o.steps or o.shape == tensors[name].shape}
 
     def new_elements(self) -> dict[str, Tensor]:
         """For each parameter with new elements, True at those elements."""

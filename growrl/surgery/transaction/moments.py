@@ -18,14 +18,18 @@ _FIRST_MOMENTS = ("exp_avg", "momentum_buffer", "grad_avg", "prev")
 _WEIGHT_AVERAGES = ("ax",)
 
 
-def build_optimizer(factory: OptimizerFactory, net: nn.Module) -> Optimizer:
-    """Call the factory, and check that what it gives trains this network."""
+def checked_factory(factory: OptimizerFactory) -> OptimizerFactory:
     if not callable(factory):
         raise GrowrlError(
             "optimizer must be a function of the parameters, since they change: "
             "optimizer=lambda params: torch.optim.Adam(params)."
         )
-    optimizer = factory(list(net.parameters()))
+    return factory
+
+
+def build_optimizer(factory: OptimizerFactory, net: nn.Module) -> Optimizer:
+    """Call the factory, and check that what it gives trains this network."""
+    optimizer = checked_factory(factory)(list(net.parameters()))
     if not isinstance(optimizer, Optimizer):
         raise GrowrlError("The optimizer function must return a torch.optim.Optimizer.")
     if set(net.parameters()).isdisjoint(_trained_by(optimizer)):

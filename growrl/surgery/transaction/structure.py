@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError, suggest
 from growrl.format.blueprint import Blueprint, DendritePlan, LayerPlan, Setting
 from growrl.surgery.analysis.calling import first_line, placement, tensors_in
+from growrl.surgery.analysis.dendrite_kinds import fingerprint, kind_with, new_dendrite
 from growrl.surgery.analysis.layers import (
     KINDS,
+    MASK,
     Dendrite,
     Host,
     dendrites_of,
@@ -22,10 +24,27 @@ from growrl.surgery.analysis.layers import (
     set_mask,
     weight_of,
 )
-from growrl.surgery.analysis.layouts import layout_of, named_layers, named_tensors, own_tensors
-from growrl.surgery.analysis.state import autograd, remember
+from growrl.surgery.analysis.layouts import (
+    layout_of,
+    named_layers,
+    named_tensors,
+    own_tensors,
+    tensor_shapes,
+)
+from growrl.surgery.analysis.state import autograd, savepoint
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+
+
+class MismatchError(GrowrlError):
+    """A stored structure cannot be given to this network. `cause` says why."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The structure does not fit this network: {cause}. Use an instance of the class that "
+            "it came from, with the same layer types registered."
+        )
+        self.cause = cause
 
 
 def blueprint(net: nn.Module) -> Blueprint:
@@ -49,7 +68,10 @@ def _plan(layer: nn.Module) -> LayerPlan:
         {key: tuple(tensor.shape) for key, tensor in own_tensors(layer).items()},
         {key: _plain(value) for key, value in settings.items()},
         mask_of(layer) is not None,
-        tuple(DendritePlan(d.activation, mask_of(d) is not None) for d in dendrites_of(layer)),
+        tuple(
+            DendritePlan(d.activation, mask_of(d) is not None, fingerprint(type(d)))
+            for d in dendrites_of(layer)
+        ),
     )
 
 
@@ -79,26 +101,14 @@ def apply_blueprint(net: nn.Module, blueprint: Blueprint) -> None:
     `nn.Identity` may become a plain Linear or convolution and back, and an `nn.ModuleList` of such
     layers may change its length.
     """
-    put_back = remember(net, weights=False)
-    try:
-        with autograd(False):
-            _fit_lists(net, blueprint)
-            layers = _planned(net)
-            for name in layers.keys() - blueprint.layers.keys():
-                if kind_of(layers[name]) != "identity":
-                    raise _mismatch(f"it has no layer {name!r}")
-            for name, plan in blueprint.layers.items():
-                _fit_layer(name, _fit_slot(net, layers, name, plan), plan)
-    except BaseException:
-        put_back()
-        raise
-
-
-def _mismatch(cause: str) -> GrowrlError:
-    return GrowrlError(
-        f"The structure does not fit this network: {cause}. Use an instance of the class that it "
-        "came from, with the same layer types registered."
-    )
+    with savepoint(net, weights=False), autograd(False):
+        _fit_lists(net, blueprint)
+        layers = _planned(net)
+        for name in layers.keys() - blueprint.layers.keys():
+            if kind_of(layers[name]) != "identity":
+                raise MismatchError(f"it has no layer {name!r}")
+        for name, plan in blueprint.layers.items():
+            _fit_layer(name, _fit_slot(net, layers, name, plan), plan)
 
 
 def _fit_lists(net: nn.Module, blueprint: Blueprint) -> None:
@@ -118,7 +128,7 @@ def _fit_slot(
 ) -> nn.Module:
     """The layer called `name`, after filling or emptying its slot if the plan asks for that."""
     if name not in layers:
-        raise _mismatch(f"the network has no layer {name!r} ({suggest(name, layers)[:-1]})")
+        raise MismatchError(f"the network has no layer {name!r} ({suggest(name, layers)[:-1]})")
     layer, kind = layers[name], _kind(layers[name])
     if kind == plan.kind:
         return layer
@@ -131,7 +141,7 @@ def _fit_slot(
         for parameter in replacement.parameters():
             parameter.zero_().requires_grad_(any(p.requires_grad for p in net.parameters()))
     else:
-        raise _mismatch(f"layer {name!r} is {plan.kind} there and {kind} here")
+        raise MismatchError(f"layer {name!r} is {plan.kind} there and {kind} here")
     net.set_submodule(name, replacement.train(layer.training))
     return replacement
 
@@ -143,7 +153,7 @@ def _fit_layer(name: str, layer: nn.Module, plan: LayerPlan) -> None:
         layer.register_parameter("bias", bias if "bias" in plan.shapes else None)
     tensors = own_tensors(layer)
     if tensors.keys() != plan.shapes.keys() or set(_setting_names(layer)) != plan.settings.keys():
-        raise _mismatch(f"layer {name!r} has other tensors or settings there")
+        raise MismatchError(f"layer {name!r} has other tensors or settings there")
     for key, shape in plan.shapes.items():
         if tensors[key].shape != shape:
             replace_tensor(layer, key, tensors[key].new_zeros(shape))
@@ -152,7 +162,7 @@ def _fit_layer(name: str, layer: nn.Module, plan: LayerPlan) -> None:
     for key, value in plan.settings.items():
         setattr(layer, key, value)
     if plan.kind in KINDS:
-        _fit_stages(cast(Host, layer), plan)
+        fit_dendrites(cast(Host, layer), plan)
 
 
 def _fit_padding(name: str, layer: nn.Conv1d | nn.Conv2d, settings: Mapping[str, Any]) -> None:
@@ -163,22 +173,20 @@ def _fit_padding(name: str, layer: nn.Conv1d | nn.Conv2d, settings: Mapping[str,
                 1, 1, **{k: settings[k] for k in _GEOMETRY}, device="meta"
             )
         except (ValueError, TypeError) as error:
-            raise _mismatch(
+            raise MismatchError(
                 f"layer {name!r} has no valid geometry ({first_line(error)})"
             ) from error
         key = "_reversed_padding_repeated_twice"
         setattr(layer, key, getattr(model, key))
 
 
-def _fit_stages(layer: Host, plan: LayerPlan) -> None:
+def fit_dendrites(layer: Host, plan: LayerPlan) -> None:
+    """Give the layer the plan's dendrites and masks, whose values are yet to be filled in."""
     old, dendrites = dendrites_of(layer), []
     for index, wanted in enumerate(plan.dendrites):
-        fits = (
-            index < len(old)
-            and old[index].weight.shape == layer.weight.shape
-            and (old[index].bias is None) == (layer.bias is None)
-        )
-        dendrites.append(old[index] if fits else Dendrite(layer, index, wanted.activation))
+        fresh = new_dendrite(kind_with(wanted.kind), layer, index, wanted.activation)
+        fits = index < len(old) and _form(old[index]) == _form(fresh)
+        dendrites.append(old[index] if fits else fresh)
         dendrites[-1].activation = wanted.activation
     set_dendrites(layer, dendrites)
     wishes = [plan.masked, *(wanted.masked for wanted in plan.dendrites)]
@@ -187,6 +195,10 @@ def _fit_stages(layer: Host, plan: LayerPlan) -> None:
         if masked and (mask is None or mask.shape != layer.weight.shape):
             mask = torch.ones_like(layer.weight, dtype=torch.bool)
         set_mask(layer, stage, mask if masked else None)
+
+
+def _form(dendrite: Dendrite) -> tuple[type, dict[str, tuple[int, ...]]]:
+    return type(dendrite), tensor_shapes(dendrite) | {MASK: ()}
 
 
 def replace_tensor(module: nn.Module, key: str, value: Tensor) -> Tensor:
@@ -206,14 +218,14 @@ def capture(net: nn.Module) -> dict[str, Any]:
 
 def reinstate(net: nn.Module, captured: Mapping[str, Any]) -> None:
     """Give `net` the structure and tensors that `capture` took; or fail and change nothing."""
-    put_back = remember(net, weights=False)
-    apply_blueprint(net, Blueprint.from_json(captured["blueprint"]))
-    live, saved = named_tensors(net), captured["tensors"]
-    for name in sorted(live.keys() | saved.keys()):
-        if name not in live or name not in saved or live[name].shape != saved[name].shape:
-            put_back()
-            raise _mismatch(f"the tensor {name!r} is missing from one, or has another shape")
-    with autograd(False):
+    with savepoint(net, weights=False), autograd(False):
+        apply_blueprint(net, Blueprint.from_json(captured["blueprint"]))
+        live, saved = named_tensors(net), captured["tensors"]
+        for name in sorted(live.keys() | saved.keys()):
+            if name not in live or name not in saved or live[name].shape != saved[name].shape:
+                raise MismatchError(
+                    f"the tensor {name!r} is missing from one, or has another shape"
+                )
         for name, tensor in live.items():
             tensor.copy_(saved[name])
 

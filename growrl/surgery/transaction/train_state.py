@@ -1,15 +1,16 @@
 """A network with its followers and optimizer, changed together or not at all."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from types import EllipsisType
+from typing import Any, Final
 
 import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.layers import MASK
-from growrl.surgery.analysis.layouts import named_tensors
+from growrl.surgery.analysis.layouts import named_tensors, tensor_shapes
 from growrl.surgery.analysis.sizes import count_parameters
 from growrl.surgery.analysis.state import (
     Seed,
@@ -17,6 +18,7 @@ from growrl.surgery.analysis.state import (
     draw_seed,
     generator_from,
     remember,
+    savepoint,
     seeded,
     wrapping_of,
 )
@@ -24,6 +26,10 @@ from growrl.surgery.transaction import moments
 from growrl.surgery.transaction.edits import Change, Edit, Origin
 from growrl.surgery.transaction.freezer import Freezer, Holds, holds_of
 from growrl.surgery.transaction.structure import apply_blueprint, blueprint, capture, reinstate
+
+Work = Callable[[Edit], None]
+UNSEEDED: Final = ...
+"""In place of a seed: torch's global generator is neither forked nor drawn from."""
 
 
 class TrainState:
@@ -33,7 +39,8 @@ class TrainState:
         net: The wrapped network.
         optimizer: Builds an optimizer from a list of parameters; called again at each change.
         followers: Copies that must keep the network's structure, such as a target network.
-        on_change: Called last in each operation. If it raises, the operation is undone.
+        on_change: Called last in each operation by hand. If it raises, the operation is undone.
+        on_begin: Called as a transaction opens. It returns what puts the caller's own state back.
     """
 
     def __init__(
@@ -41,7 +48,8 @@ class TrainState:
         net: nn.Module,
         optimizer: moments.OptimizerFactory | None = None,
         followers: Iterable[nn.Module] = (),
-        on_change: Callable[[Change], None] | None = None,
+        on_change: Callable[[Change], None] = lambda _: None,
+        on_begin: Callable[[], Callable[[], None]] = lambda: lambda: None,
     ) -> None:
         wrapping = wrapping_of(net)
         if isinstance(followers, nn.Module) or not isinstance(followers, Iterable):
@@ -50,35 +58,47 @@ class TrainState:
         self.followers = tuple(followers)
         self._check_followers()
         self._factory = optimizer
-        self._on_change = on_change
+        self._on_change, self._on_begin = on_change, on_begin
+        self._in_transaction = False
+        self._edit: Edit | None = None
         self._optimizer = None if optimizer is None else moments.build_optimizer(optimizer, net)
         self._freezer = Freezer(net, self._optimizer)
-        if wrapping.rig is not None:
-            wrapping.rig.detach()
-        wrapping.rig = self
+        if wrapping.train_state is not None:
+            wrapping.train_state.detach()
+        wrapping.train_state = self
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """One object for the rig's whole life, which always holds the live parameters."""
+        """One object for the whole life of the state, which always holds the live parameters."""
         if self._optimizer is None:
             raise GrowrlError("There is no optimizer. Pass a function that builds one.")
         return self._optimizer
 
     def detach(self) -> None:
         """Release all holds and stop following the network."""
-        if wrapping_of(self.net).rig is self:
+        if wrapping_of(self.net).train_state is self:
             self.release()
-            wrapping_of(self.net).rig = None
+            wrapping_of(self.net).train_state = None
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """If the block raises, put network, followers, optimizer and holds back exactly."""
+        """If the block raises, put network, followers, optimizer and holds back exactly.
+
+        A block inside another is part of that one's transaction.
+        """
+        if self._in_transaction:
+            yield
+            return
         holds = holds_of(self.net)
         undo = [remember(net, weights=True) for net in (self.net, *self.followers)]
         if self._optimizer is not None:
             undo.append(moments.remember_optimizer(self._optimizer))
+        undo.append(self._on_begin())
+        self._in_transaction = True
         try:
-            yield
+            # Validation loops tend to run under `inference_mode`, whose tensors cannot train.
+            with autograd(False):
+                yield
         except BaseException:
             self._freezer.lift()
             for put_back in undo:
@@ -87,32 +107,56 @@ class TrainState:
                 self.net.get_parameter(name).requires_grad = True
             self._freezer.apply(holds)
             raise
+        finally:
+            self._in_transaction = False
 
-    def operate(self, operation: str, work: Callable[[Edit], None], seed: Seed) -> Change:
+    def restructure(
+        self, operation: str, work: Work, seed: Seed | EllipsisType = UNSEEDED
+    ) -> Change:
         """Let `work` edit the network, then bring followers and optimizer into line."""
         self._check_followers()
         with self.transaction():
-            with autograd(False):
-                holds, before = self._freezer.lift(), count_parameters(self.net)
-                states = self._states()
-                check = self._optimizer and moments.watch_coverage(self._optimizer, self.net)
-                edit = Edit(self.net, generator_from(seed))
-                # The caller's batches and loss may draw from torch's global generator.
-                with seeded(self.net, draw_seed(edit.generator)):
-                    work(edit)
-                origins, after = edit.origins(), count_parameters(self.net)
-                layers = tuple(edit.layers)
-                change = Change(operation, layers, before, after, edit.details, edit.new_elements())
-                if layers:
-                    for follower in self.followers:
-                        _follow(follower, self.net, origins)
-                    self._refill(moments.carry_states(states, origins, self.net))
-                    if check:
-                        check()
-                self._freezer.apply(_carry_holds(holds, origins))
-            if layers and self._on_change is not None:
+            holds, states = self._freezer.lift(), self._states()
+            check = self._optimizer and moments.watch_coverage(self._optimizer, self.net)
+            change, edit = self._run(operation, work, seed)
+            origins = edit.origins()
+            if change.layers:
+                for follower in self.followers:
+                    _follow(follower, self.net, origins)
+                self._refill(moments.carry_states(states, origins, self.net))
+                if check:
+                    check()
+            self._freezer.apply(_carry_holds(holds, origins))
+        return change
+
+    def operate(self, operation: str, work: Work, seed: Seed | EllipsisType) -> Change:
+        """Run one operation: by hand, or as a part of the restructuring that has called it."""
+        if outer := self._edit:
+            before = outer.origins()
+            change, edit = self._run(operation, work, seed)
+            outer.include(change, before, edit)
+            return change
+        with self.transaction():
+            change = self.restructure(operation, work, seed)
+            if change.layers:
                 self._on_change(change)
         return change
+
+    def _run(self, operation: str, work: Work, seed: Seed | EllipsisType) -> tuple[Change, Edit]:
+        """Only the network changes here. If that fails it is put back, so a step may go on."""
+        outer, before, edit = self._edit, count_parameters(self.net), Edit(self.net)
+        with savepoint(self.net), autograd(False), ExitStack() as stack:
+            if seed is not UNSEEDED:
+                # The caller's batches, loss and plug-ins may draw from torch's global generator.
+                edit.generator = generator_from(seed)
+                stack.enter_context(seeded(self.net, draw_seed(edit.generator)))
+            self._edit = edit
+            try:
+                work(edit)
+            finally:
+                self._edit = outer
+        after, layers = count_parameters(self.net), tuple(edit.layers)
+        return Change(operation, layers, before, after, edit.details, edit.new_elements()), edit
 
     def rebuild_optimizer(self) -> None:
         """Call the factory again, so that the learning rate restarts. All moments are kept."""
@@ -121,15 +165,10 @@ class TrainState:
             self._refill(self._states())
             self._freezer.apply(holds)
 
-    def hold(self, *changes: Change) -> None:
-        """Hold still everything but the elements that `changes` added."""
-        holds: dict[str, Tensor | None] = {}
-        for name, parameter in self.net.named_parameters():
-            new = [change.new[name] for change in changes if name in change.new]
-            if any(where.shape != parameter.shape for where in new):
-                raise GrowrlError(f"{name!r} has changed shape since. Hold right after growing.")
-            holds[name] = ~torch.stack(new).any(0) if new else None
-        self._freezer.apply(holds)
+    def hold(self, change: Change) -> None:
+        """Hold still everything but the elements that `change` has just added."""
+        names = (name for name, _ in self.net.named_parameters())
+        self._freezer.apply({n: ~change.new[n] if n in change.new else None for n in names})
 
     def release(self) -> None:
         """Let all parameters train again, but for those that the user froze."""
@@ -154,7 +193,7 @@ class TrainState:
                 f"The saved state has {len(snapshot['followers'])} follower(s), and there are "
                 f"{len(self.followers)} here. Pass the same followers."
             )
-        with self.transaction(), autograd(False):
+        with self.transaction():
             self._freezer.lift()
             saved = [snapshot["network"], *snapshot["followers"]]
             for net, captured in zip((self.net, *self.followers), saved, strict=True):
@@ -176,7 +215,7 @@ class TrainState:
             moments.refill(self.optimizer, self._factory, self.net, states)
 
     def _check_followers(self) -> None:
-        shapes = {name: tensor.shape for name, tensor in named_tensors(self.net).items()}
+        shapes = tensor_shapes(self.net)
         seen = set(self.net.parameters())
         for follower in self.followers:
             if not isinstance(follower, nn.Module) or not seen.isdisjoint(follower.parameters()):
@@ -185,7 +224,7 @@ class TrainState:
                     "Make it with copy.deepcopy(net)."
                 )
             seen.update(follower.parameters())
-            theirs = {name: tensor.shape for name, tensor in named_tensors(follower).items()}
+            theirs = tensor_shapes(follower)
             if theirs != shapes:
                 name = min(n for n in {*shapes, *theirs} if shapes.get(n) != theirs.get(n))
                 raise GrowrlError(
@@ -194,16 +233,17 @@ class TrainState:
                 )
 
 
-def operate(net: nn.Module, operation: str, work: Callable[[Edit], None], seed: Seed = 0) -> Change:
-    """Run `work` as one transaction, with the rig that tracks `net` if there is one."""
-    rig = wrapping_of(net).rig
-    if rig is not None:
-        return rig.operate(operation, work, seed)
-    rig = TrainState(net)
+def operate(
+    net: nn.Module, operation: str, work: Work, seed: Seed | EllipsisType = UNSEEDED
+) -> Change:
+    """Run `work` as all or nothing, with the followers and optimizer that track `net`, if any."""
+    tracked = wrapping_of(net).train_state
+    state: TrainState = tracked or TrainState(net)
     try:
-        return rig.operate(operation, work, seed)
+        return state.operate(operation, work, seed)
     finally:
-        rig.detach()
+        if not tracked:
+            state.detach()
 
 
 def _follow(follower: nn.Module, net: nn.Module, origins: Mapping[str, Origin]) -> None:

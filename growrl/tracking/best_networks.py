@@ -14,7 +14,7 @@ _TEACHERS_LEAD = 2
 
 
 class Record(NamedTuple):
-    """A network as it was at one validation. A higher `merit` is better."""
+    """A network as it was at one validation. `merit` is its smoothed score, turned upward."""
 
     merit: float
     validation: int
@@ -23,7 +23,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Records:
+class BestNetworks:
     """Immutable, so that undoing a change is keeping the old value."""
 
     kept: Record | None = None
@@ -34,8 +34,8 @@ class Records:
     """The best of any structure."""
 
     def offer(
-        self, net: nn.Module, merit: Score, validation: int, *, on_trial: bool, teaching: bool
-    ) -> "Records":
+        self, net: nn.Module, smoothed: Score, validation: int, *, on_trial: bool, teaching: bool
+    ) -> "BestNetworks":
         """Enter `net` wherever it is at least as good as the holder."""
         slots = ["trial" if on_trial else "kept", *(["teacher"] if teaching else [])]
         size = surgery.count_parameters(net)
@@ -45,16 +45,16 @@ class Records:
             if old is None:
                 return True
             lead = _TEACHERS_LEAD if slot == "teacher" and size != old.parameters else 0
-            return merit.mean >= old.merit + lead * math.sqrt(merit.variance or 0)
+            return smoothed.mean >= old.merit + lead * math.sqrt(smoothed.variance or 0)
 
         won = list(filter(wins, slots))
         records = self if teaching else replace(self, teacher=None)
         if not won:
             return records
-        record = Record(merit.mean, validation, size, surgery.capture(net))
+        record = Record(smoothed.mean, validation, size, surgery.capture(net))
         return replace(records, **dict.fromkeys(won, record))
 
-    def after_keeping(self, parameters: int, target: int | None) -> "Records":
+    def after_keeping(self, parameters: int, target: int | None) -> "BestNetworks":
         """The trial's structure stays. An older network competes on only if it is as small."""
         old = self.kept
         rivals = [self.trial] if self.trial else []
@@ -68,14 +68,14 @@ class Records:
             return self.kept
         return next((r for r in (self.kept, self.trial) if r and r.parameters <= target), None)
 
-    def inherited(self) -> "Records":
+    def inherited(self) -> "BestNetworks":
         """For a run that branches off: all are from before its first validation."""
         records = (self.kept, self.trial, self.teacher or self.kept)
-        return Records(*(record and record._replace(validation=0) for record in records))
+        return BestNetworks(*(record and record._replace(validation=0) for record in records))
 
     def to_tree(self) -> dict[str, Any]:
         return {slot: record and record._asdict() for slot, record in vars(self).items()}
 
     @classmethod
-    def from_tree(cls, tree: dict[str, Any]) -> "Records":
+    def from_tree(cls, tree: dict[str, Any]) -> "BestNetworks":
         return cls(**{slot: record and Record(**record) for slot, record in tree.items()})

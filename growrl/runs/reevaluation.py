@@ -14,9 +14,9 @@ from torch import nn
 from growrl import surgery
 from growrl.agents.environments import Environment, dimensions
 from growrl.agents.evaluation import Evaluation, evaluate
+from growrl.agents.fused import greedy_actor
 from growrl.agents.layers import as_policy
 from growrl.agents.seeds import PLAYOFF_EPISODE, EpisodeSeeds
-from growrl.agents.teaching import quickest_act
 from growrl.agents.torch_learner import greedy_action
 from growrl.runs.settings import Settings
 
@@ -38,7 +38,7 @@ class Match(NamedTuple):
 
 
 @dataclass
-class Playoff:
+class Reevaluation:
     settings: Settings
     env: Environment
     compiled: bool = False
@@ -55,7 +55,7 @@ class Playoff:
     def _play(self, net: nn.Module) -> Evaluation:
         settings, policy = self.settings, as_policy(net)
         act = (
-            quickest_act(policy, *dimensions(self.env)[:2])
+            greedy_actor(policy, *dimensions(self.env)[:2])
             if self.compiled
             else partial(greedy_action, policy, torch.device(settings.device))
         )

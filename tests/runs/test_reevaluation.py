@@ -11,10 +11,9 @@ from growrl.agents.evaluation import Evaluation
 from growrl.agents.networks import MlpQNetwork
 from growrl.agents.seeds import EpisodeSeeds
 from growrl.runs import launch
-from growrl.runs.playoff import Playoff
 from growrl.runs.recipes import resolve
+from growrl.runs.reevaluation import Reevaluation
 from growrl.runs.run import Run
-from growrl.tracking import operations
 from tests.runs.helpers import kinds, tiny
 
 CARTPOLE = {"env": "CartPole-v1", "validation_episodes": 4}
@@ -36,7 +35,7 @@ def test_the_better_network_wins_on_episodes_that_nothing_else_plays(compiled, m
     env, played = make_environment("CartPole-v1"), []
     reset = env.reset
     monkeypatch.setattr(env, "reset", lambda seed: played.append(seed) or reset(seed=seed))
-    playoff = Playoff(resolve(CARTPOLE), env, compiled)
+    playoff = Reevaluation(resolve(CARTPOLE), env, compiled)
     assert playoff.latest_wins(balancer(-1), balancer(1))
     assert not playoff.latest_wins(balancer(1), balancer(-1))
     assert played == played[:4] * 4
@@ -51,7 +50,7 @@ def test_the_better_network_wins_on_episodes_that_nothing_else_plays(compiled, m
     ids=["the same", "another size", "no validation"],
 )
 def test_no_match_is_played_without_a_rival(latest, changes):
-    playoff = Playoff(resolve(CARTPOLE, changes), make_environment("CartPole-v1"))
+    playoff = Reevaluation(resolve(CARTPOLE, changes), make_environment("CartPole-v1"))
     assert not playoff.latest_wins(balancer(-1), balancer(*latest))
     assert not playoff.unreported
 
@@ -68,7 +67,7 @@ def scripted(request, monkeypatch):
 
     returns = itertools.cycle([1.0, 2.0] if request.param else [2.0, 1.0])
     monkeypatch.setattr(Run, "_validate", first_is_best)
-    monkeypatch.setattr(Playoff, "_play", lambda *_: Evaluation((next(returns),), 10**6))
+    monkeypatch.setattr(Reevaluation, "_play", lambda *_: Evaluation((next(returns),), 10**6))
     return lambda: heads[-1 if request.param else 0]
 
 
@@ -81,13 +80,13 @@ def test_the_winner_is_exported(scripted, tmp_path):
 
 
 def test_the_winner_teaches(scripted, tmp_path, monkeypatch):
-    taught_by_winner, teach = [], operations.teach
+    taught_by_winner, teach = [], growrl.distill
 
-    def watched(net, teacher, *rest):
+    def watched(net, teacher, *rest, **options):
         taught_by_winner.append(torch.equal(teacher.head.weight, scripted()))
-        return teach(net, teacher, *rest)
+        return teach(net, teacher, *rest, **options)
 
-    monkeypatch.setattr(operations, "teach", watched)
+    monkeypatch.setattr(growrl, "distill", watched)
     schedule = {"plan": ["prune", "distill"], "distill_steps": 2, "distill_states": 50}
     launch.start(tiny(frames=700, schedule=schedule), tmp_path)
     assert taught_by_winner == [True]

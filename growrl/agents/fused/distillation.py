@@ -1,0 +1,69 @@
+"""The steps of `growrl.distill`, compiled."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from growrl import surgery
+from growrl.agents.fused.coverage import layers_of, skip_reason
+from growrl.agents.fused.packing import PackedNetwork
+from growrl.kernels import distillation
+from growrl.kernels.layout import DistillData
+from growrl.surgery.analysis.state import wrapping_of
+from growrl.surgery.distillation.objective import DistillConfig, Objective, rescaled
+
+_STEPS_AT_ONCE = 200  # Python, and so Ctrl-C, gets a turn between these
+_NEGLIGIBLE_PROBABILITY = 1e-15
+
+
+def compile_distillation(net: nn.Module) -> None:
+    """From now on, distill into this wrapped network with the kernels wherever they cover it."""
+    wrapping_of(net).compiled_descent = descend
+
+
+def descend(
+    net: nn.Module,
+    states: Tensor,
+    objective: Objective,
+    config: DistillConfig,
+    generator: torch.Generator,
+) -> bool:
+    """See `growrl.surgery.distillation.objective.Descent`."""
+    optimizer, frames = torch.optim.Adam(net.parameters()), states.cpu().flatten(1).numpy()
+    if skip_reason(net, optimizer, frames.dtype, states.device):
+        return False
+    head = layers_of(net)[-1]
+    if surgery.dendrites_of(head) or surgery.mask_of(head) is not None:
+        return False  # only a plain head can change its units and still compute the same
+    if not all(parameter.requires_grad for parameter in head.parameters()):
+        return False
+
+    # While it learns, the head gives logits about a standardised level.
+    mean, spread, shape = objective.mean, objective.spread, tuple(states.shape[1:])
+    _rescale(head, -mean / spread, 1 / spread, 1 / config.temperature)
+    packed = PackedNetwork(net, None, optimizer, shape, frames.dtype, config.batch_size)
+    if frames.dtype == np.bool_:
+        frames = np.packbits(frames, axis=1, bitorder="little")
+    rows = torch.randint(len(states), (config.steps, config.batch_size), generator=generator)
+    policy = objective.policy.masked_fill(objective.policy < _NEGLIGIBLE_PROBABILITY, 0)
+    data = DistillData(
+        frames=np.ascontiguousarray(frames).view(np.uint8),
+        policy=policy.contiguous().numpy(),
+        levels=objective.levels.numpy(),
+        level_weight=config.value_weight,
+        batch_size=config.batch_size,
+        rows=rows.numpy(),
+        rates=np.array(config.rates()),
+    )
+    for first in range(0, config.steps, _STEPS_AT_ONCE):
+        last = min(first + _STEPS_AT_ONCE, config.steps)
+        distillation.train(packed.record.address, data.address, first, last)
+    packed.store()
+    _rescale(head, mean, spread, config.temperature)
+    return True
+
+
+def _rescale(head: nn.Module, offset: float, level: float, gaps: float) -> None:
+    """Multiply the outputs' mean by `level` and their gaps by `gaps`, and add `offset`."""
+    for name, parameter in head.named_parameters():
+        parameter.copy_(rescaled(parameter, level, gaps) + offset * (name == "bias"))

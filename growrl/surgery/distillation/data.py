@@ -1,0 +1,90 @@
+"""The states of a distillation, and what a network gives on them."""
+
+from collections.abc import Sized
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from growrl.errors import GrowrlError
+from growrl.surgery.analysis.calling import (
+    Batches,
+    call_as,
+    calling_convention,
+    first_line,
+    inputs_of,
+    map_tensors,
+    placement,
+    stream,
+    tensors_in,
+)
+from growrl.surgery.analysis.state import is_wrapped, observing, wrapping_of
+
+CHUNK = 1024
+_SHORTEST_CHUNK = 16
+
+
+def gather(net: nn.Module, batches: Batches, states: int) -> Any:
+    """All the batches' inputs as one, in the dtype that they came in."""
+    parts, count = [], 0
+    for batch in stream(net, batches):
+        # Copied, because a sampler may fill the same buffer again.
+        parts.append(map_tensors(torch.clone, inputs_of(net, batch)))
+        count += len(tensors_in(parts[-1])[0])
+        if count >= states and not isinstance(batches, Sized):
+            break
+    if not parts:
+        raise GrowrlError("batches is empty. Give at least one batch.")
+    try:
+        inputs = pytree.tree_map(
+            lambda *xs: torch.cat(xs) if torch.is_tensor(xs[0]) else xs[0], *parts
+        )
+    except (RuntimeError, ValueError) as error:
+        raise GrowrlError(f"The batches differ in form ({first_line(error)}).") from error
+    if any(len(tensor) != count for tensor in tensors_in(inputs)):
+        raise GrowrlError("To distill, every input tensor must have the batch as its first axis.")
+    return inputs
+
+
+def rows_of(inputs: Any, index: Tensor | slice) -> Any:
+    return map_tensors(lambda t: t[index], inputs)
+
+
+def outputs_on(net: nn.Module, model: nn.Module, inputs: Any, role: str) -> dict[int, Tensor]:
+    """`float_outputs` of `model`, by their place, in eval mode and on inputs made for `net`."""
+    (device, dtype), (own_device, own_dtype), chunks = placement(net), placement(model), []
+    total = len(tensors_in(inputs)[0])
+    # A few rows alone would not tell a batch axis from a recurrent state's axis of layers.
+    for start, end in pairwise([*range(0, max(total - _SHORTEST_CHUNK, 1), CHUNK), total]):
+        rows = map_tensors(
+            lambda t: t.to(own_device, own_dtype if t.dtype == dtype else t.dtype, copy=True),
+            rows_of(inputs, slice(start, end)),
+        )
+        try:
+            with observing(model):
+                outputs = float_outputs(net, model, rows)
+        except (RuntimeError, TypeError, IndexError) as error:
+            raise GrowrlError(
+                f"The {role} fails on these inputs ({first_line(error)}). Give batches like the "
+                "example, and networks that take them."
+            ) from error
+        # What has no leading batch axis, such as a recurrent state, cannot be drawn by rows.
+        chunks.append(
+            {i: t.to(device, dtype) for i, t in enumerate(outputs) if t.shape[:1] == (end - start,)}
+        )
+    return {i: torch.cat([chunk[i] for chunk in chunks]) for i in chunks[0]}
+
+
+def float_outputs(net: nn.Module, model: nn.Module, inputs: Any) -> list[Tensor]:
+    """The floating-point outputs of `model`, led by its action values if a function gives those.
+
+    A model that is not wrapped goes by the function of `net`.
+    """
+    outputs = call_as(calling_convention(net), model, inputs)
+    floats = [tensor for tensor in tensors_in(outputs) if tensor.is_floating_point()]
+    if function := wrapping_of(model if is_wrapped(model) else net).action_values:
+        values = function(outputs)
+        return [values, *(tensor for tensor in floats if tensor is not values)]
+    return floats

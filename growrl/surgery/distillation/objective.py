@@ -1,0 +1,73 @@
+"""What one distillation minimises, and on which schedule. Torch and the kernels both follow it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_WARM_UP = 0.15
+# In temperatures. A student does not learn how far below the best a hopeless action is.
+_WIDEST_GAP = 5
+# An action that is this far below the best is masked as illegal, and its value means nothing.
+_MASKED_GAP = 1e4
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig:
+    """The settings of one distillation: see `distill`."""
+
+    steps: int
+    batch_size: int
+    learning_rate: float
+    temperature: float
+    value_weight: float
+
+    def rates(self) -> list[float]:
+        """The learning rate of each step: one cycle, up and down."""
+        shares = ((step + 0.5) / self.steps for step in range(self.steps))
+        return [self.learning_rate * min(t / _WARM_UP, (1 - t) / (1 - _WARM_UP)) for t in shares]
+
+
+class Objective:
+    """Cross-entropy to the teacher's softened policy, plus the squared error of the values' level.
+
+    Attributes:
+        policy: [states, actions], the softmax of the teacher's values over the temperature.
+        levels: [states], the mean of the teacher's values, standardised by `mean` and `spread`.
+    """
+
+    def __init__(self, values: Tensor, temperature: float) -> None:
+        self.temperature = temperature
+        self.policy = torch.softmax(values / temperature, 1)
+        levels = values.maximum(values.amax(1, keepdim=True) - _WIDEST_GAP * temperature).mean(1)
+        self.mean = float(levels.mean())
+        self.spread = max(float(levels.std(correction=0)), temperature)
+        self.levels = (levels - self.mean) / self.spread
+
+    def loss(self, values: Tensor, rows: Tensor, value_weight: float) -> Tensor:
+        """For a student's `values` [batch, actions] of the states `rows`."""
+        logits = without_masks(values, _MASKED_GAP) / self.temperature
+        levels = without_masks(values, _WIDEST_GAP * self.temperature).mean(1)
+        error = functional.mse_loss((levels - self.mean) / self.spread, self.levels[rows])
+        return functional.cross_entropy(logits, self.policy[rows]) + value_weight * error
+
+
+def without_masks(values: Tensor, gap: float) -> Tensor:
+    """`values` [states, actions], with those of masked actions put `gap` below the best."""
+    best = values.amax(1, keepdim=True)
+    return torch.where(values < best - _MASKED_GAP, best - gap, values)
+
+
+def rescaled(rows: Tensor, level: float, gaps: float) -> Tensor:
+    """A parameter with one row per action: their mean times `level`, their gaps times `gaps`."""
+    shared = rows.mean(0)
+    return shared * level + (rows - shared) * gaps
+
+
+Descent = Callable[[nn.Module, Tensor, Objective, DistillConfig, torch.Generator], bool]
+"""Takes the same steps on these states as torch would, but faster.
+
+If it does not cover the network it changes nothing, and returns False.
+"""

@@ -1,0 +1,52 @@
+"""Applying any step as one restructuring, and checking what it has left."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from growrl import surgery
+from growrl.plugins import fault, label, running
+from growrl.surgery.analysis.calling import example_outputs
+from growrl.surgery.analysis.layouts import tensor_shapes
+from growrl.surgery.analysis.state import autograd, borrowed, in_mode
+from growrl.surgery.transaction.edits import Edit
+from growrl.surgery.transaction.structure import apply_blueprint
+from growrl.tracking.steps.base import Context, Step
+
+
+def apply_step(state: surgery.TrainState, step: Step, context: Context) -> surgery.Change:
+    """The operations that the step calls, and its own changes, count as one."""
+    net, kind = state.net, type(step)
+
+    def work(edit: Edit) -> None:
+        before, structure, shapes = example_outputs(net), surgery.blueprint(net), tensor_shapes(net)
+        was_finite = _is_finite(net.parameters(), before)
+        with running("step", kind):
+            with autograd(True), in_mode(net, training=None):
+                net.zero_grad()
+                step.apply(net, context)
+                net.zero_grad()
+            after = example_outputs(net)
+            if _shapes(after) != _shapes(before):
+                raise fault("step", kind, f"changed the outputs' shapes to {_shapes(after)}")
+            if was_finite and not _is_finite(net.parameters(), after):
+                raise fault("step", kind, "left NaN or infinity in the network")
+            with borrowed(net):
+                apply_blueprint(net, structure)
+                if tensor_shapes(net) != shapes:
+                    raise fault("step", kind, "made a change that no rollback could undo")
+        edit.layers = edit.layers or [""]
+        edit.details = {key: value for part in edit.parts for key, value in part.details.items()}
+        if len(edit.parts) > 1:
+            edit.details["operations"] = [part.to_json() for part in edit.parts]
+
+    return state.restructure(label(step.step), work, context.seed)
+
+
+def _shapes(tensors: Iterable[Tensor]) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in tensors]
+
+
+def _is_finite(parameters: Iterable[Tensor], outputs: Iterable[Tensor]) -> bool:
+    """An output may be infinite, as the value of an illegal action is."""
+    return all(p.isfinite().all() for p in parameters) and not any(t.isnan().any() for t in outputs)

@@ -1,0 +1,156 @@
+"""The phase machine's subject in torch: it applies steps, and can undo them."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from growrl import surgery
+from growrl.errors import NothingToDoError
+from growrl.surgery.operations.placement import NoRoomError
+from growrl.tracking.applying import apply_step
+from growrl.tracking.best_networks import BestNetworks
+from growrl.tracking.rates import LearningRates
+from growrl.tracking.schedule import Schedule
+from growrl.tracking.steps.base import Context, Step
+from growrl.tracking.supplies import Supplies
+
+
+class PlanExecutor:
+    """Holds the network, its followers, optimizer and scheduler, and the snapshots of them."""
+
+    def __init__(
+        self,
+        state: surgery.TrainState,
+        schedule: Schedule,
+        supplies: Supplies,
+        seed: int,
+        rates: LearningRates,
+    ) -> None:
+        self.state, self.net, self.rates = state, state.net, rates
+        self.best = BestNetworks()
+        self._schedule, self._supplies, self._seed = schedule, supplies, seed
+        self._applied = 0
+        self._snapshot: dict[str, Any] | None = None
+        self._route: tuple[int, int] | None = None
+        self._lr: tuple[float | None, float] = (schedule.lr_restart, 1.0)
+
+    def remember(self) -> Callable[[], None]:
+        """A function that puts back all that the train state's transaction does not."""
+        attributes = dict(vars(self))
+        scheduler, scheduler_state = self.rates.scheduler, self.rates.state_dict()
+
+        def put_back() -> None:
+            vars(self).update(attributes)
+            self.rates.scheduler = scheduler
+            self.rates.load_state_dict(scheduler_state)
+
+        return put_back
+
+    def parameters(self) -> int:
+        return surgery.count_parameters(self.net)
+
+    def begin(self) -> None:
+        teacher, referee = self.best.teacher, self._supplies.referee
+        if (
+            teacher
+            and referee
+            and teacher.parameters == self.parameters()
+            and referee(self._teacher(), self.net)
+        ):
+            # It inherits the score that a student has to beat.
+            winner = teacher._replace(network=surgery.capture(self.net))
+            self.best = replace(self.best, teacher=winner)
+        self._snapshot = self._present()
+
+    def apply(self, step: Step, context: Context) -> tuple[str, dict[str, Any]]:
+        lower = step.retry_lr_factor**context.failures
+        # A rate that carries on must be lowered once a try, not once a stage.
+        later = step.lr_restart is None and context.stage > 1
+        self._lr = (step.lr_restart, 1.0 if later else lower)
+        try:
+            change = self._restructure(step, context)
+        except NoRoomError as error:
+            if error.limit == context.max_parameters != self._schedule.max_parameters:
+                raise NoRoomError(error.needed, error.limit, "target_parameters") from None
+            raise
+        self.rates.restart(*self._lr)
+        if change.parameters_after != change.parameters_before:
+            self.best = replace(self.best, trial=None)
+        if step.growth and step.growth_patience != 0:
+            self.state.hold(change)
+        return change.summary, dict(change.details)
+
+    def upkeep(self, step: Step) -> None:
+        """Apply `step` outside the plan, with no verdict. The learning rate carries on."""
+        with suppress(NothingToDoError):
+            self._restructure(self._schedule.settings(step), Context())
+            self.rates.restart(None)
+
+    def _restructure(self, step: Step, given: Context) -> surgery.Change:
+        def stage_size(final: Callable[[], int]) -> int:
+            """On a cubic curve: fast at first, gently at the end."""
+            start, end = self._route = self._route or (self.parameters(), final())
+            return math.floor(end + (start - end) * (1 - given.stage / given.stages) ** 3)
+
+        self._applied += 1
+        seed = int(np.random.SeedSequence([self._seed, self._applied]).generate_state(1)[0])
+        context = self._supplies.context(self.net, given, seed)
+        context = replace(context, teacher=self._teacher, stage_size=stage_size)
+        return apply_step(self.state, step, context)
+
+    def _teacher(self) -> nn.Module:
+        return surgery.copy_of(self.net, self.best.teacher.network if self.best.teacher else None)
+
+    def release(self) -> None:
+        self.state.release()
+        self.state.rebuild_optimizer()
+        share, factor = self._lr
+        self.rates.restart(share, 1.0 if share is None else factor)
+
+    def keep(self) -> None:
+        self.best = self.best.after_keeping(self.parameters(), self._schedule.target_parameters)
+        self._snapshot = self._route = None
+
+    def roll_back(self) -> None:
+        assert self._snapshot
+        self._restore(self._snapshot)
+        self.best = replace(self.best, trial=None)
+        self._snapshot = self._route = None
+
+    def _present(self) -> dict[str, Any]:
+        return {"rig": self.state.snapshot(), "scheduler": self.rates.state_dict()}
+
+    def _restore(self, snapshot: Mapping[str, Any]) -> None:
+        self.state.restore(snapshot["rig"])
+        self.rates.load_state_dict(snapshot["scheduler"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "present": self._present(),
+            "snapshot": self._snapshot,
+            "records": self.best.to_tree(),
+            "seed": self._seed,
+            "orders": self._applied,
+            "route": self._route,
+            "lr": self._lr,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._restore(state["present"])
+        self._snapshot, self.best = state["snapshot"], BestNetworks.from_tree(state["records"])
+        self._seed, self._applied = state["seed"], state["orders"]
+        self._route, self._lr = state["route"], state["lr"]
+
+    def branch_from(self, state: Mapping[str, Any]) -> None:
+        """Take another run's weights and moments, with no try open and nothing held."""
+        self.state.restore(state["present"]["rig"])
+        self.state.release()
+        self.state.rebuild_optimizer()
+        self.rates.restart(1.0)
+        self.best = BestNetworks.from_tree(state["records"]).inherited()
+        self.keep()

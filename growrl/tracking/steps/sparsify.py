@@ -1,0 +1,34 @@
+from typing import Literal
+
+import growrl
+from growrl.tracking.steps.base import Context, Network
+from growrl.tracking.steps.cut import Cut
+from growrl.tracking.steps.settings import shared
+
+
+class Sparsify(Cut):
+    """Mask the smallest weights."""
+
+    default_stages = 8
+
+    sparsity: float = shared(0.9, gt=0, lt=1)
+    """The share of weights that a sparsify step masks, unless it cuts to `target_parameters`."""
+    spread: Literal["erk", "uniform"] = shared("erk")
+    """Whether a sparsify step leaves small layers denser, or masks the same share of each."""
+
+    def check(self, net: Network, context: Context) -> None:
+        self.check_layers(net, "sparsify")
+        if context.target_parameters:
+            self.cut(growrl.surgery.copy_of(net), context)
+
+    def cut(self, net: Network, context: Context) -> "growrl.surgery.Change":
+        sparsity = self.sparsity
+        if context.failures:
+            sparsity = 1 - (1 - sparsity) ** 0.5**context.failures
+        return growrl.sparsify(
+            net,
+            None if context.target_parameters else sparsity,
+            target_parameters=context.target_parameters,
+            layers=self.layers,
+            spread=self.spread,
+        )

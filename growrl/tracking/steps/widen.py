@@ -1,0 +1,18 @@
+import growrl
+from growrl.options import Count
+from growrl.tracking.steps.base import Context, Network
+from growrl.tracking.steps.growth import Growth
+from growrl.tracking.steps.settings import shared
+
+
+class Widen(Growth):
+    """Add units or channels."""
+
+    units: Count | None = shared(None, ge=1)
+    """New units or channels in a widened layer (none: a quarter more)."""
+
+    def check(self, net: Network, context: Context) -> None:
+        self.check_layers(net, "widen")
+
+    def apply(self, net: Network, context: Context) -> None:
+        growrl.widen(net, self.layers, self.units, **self.options(context))

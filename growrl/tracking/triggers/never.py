@@ -1,0 +1,10 @@
+from growrl.tracking.triggers import Phase, Trigger
+
+
+class Never(Trigger):
+    """Leaves it to the caller's `force=True`."""
+
+    automatic = False
+
+    def __call__(self, phase: Phase) -> bool:
+        return False

@@ -1,0 +1,86 @@
+"""Compiled distillation against `growrl.distill` in torch, which defines it."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from growrl import surgery
+from growrl.agents.fused import compile_distillation, greedy_actor
+from growrl.agents.networks import MlpQNetwork
+from growrl.kernels import distillation
+from tests.fused.helpers import Case, network, observations
+
+STATES, UNSEEN = torch.randn(2, 2000, 4, generator=torch.Generator().manual_seed(0))
+STUDENT = Case("conv:10-2x16", (6, 6, 4), dendrites={"conv": ["softsign"]}, masked=("hidden",))
+NUMBERS = Case("mlp:17", (5,), np.float32, actions=19, density=0.9)
+
+
+class Teacher(nn.Module):
+    def forward(self, x):
+        return 5 + x[:, 3:4] + 0.1 * x[:, :3]
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    calls, train = [], distillation.train
+    monkeypatch.setattr(distillation, "train", lambda *a: (calls.append(a), train(*a)))
+    return calls
+
+
+@pytest.mark.parametrize(("case", "temperature"), [(STUDENT, 0.1), (NUMBERS, 0.5)])
+def test_both_take_the_same_steps(case, temperature, kernel_calls):
+    states = torch.as_tensor(observations(case, 300))
+    values = 3 + torch.randn(300, case.actions, generator=torch.Generator().manual_seed(0))
+    start, plain, compiled = (surgery.wrap(network(case), states[:2]) for _ in range(3))
+    compile_distillation(compiled)
+    for net in (plain, compiled):
+        assert not kernel_calls
+        surgery.distill(net, values, states, steps=60, temperature=temperature, seed=0)
+    assert kernel_calls
+    assert (plain(states) - start(states)).abs().mean() > 1
+    torch.testing.assert_close(compiled(states), plain(states), rtol=0, atol=5e-3)
+    act = greedy_actor(compiled, case.shape, np.dtype(case.dtype))
+    assert [act(state) for state in states[:9].numpy()] == compiled(states[:9]).argmax(1).tolist()
+
+
+def taught(compiled, prepare=surgery.size):
+    torch.manual_seed(0)
+    net = surgery.wrap(MlpQNetwork((4,), 3, (16,)), STATES[:1])
+    prepare(net)
+    if compiled:
+        compile_distillation(net)
+    surgery.distill(net, Teacher(), STATES, steps=400, learning_rate=0.02, seed=0)
+    return net
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_either_way_the_student_learns_the_actions_their_gaps_and_the_value(compiled, kernel_calls):
+    own, wanted = taught(compiled)(UNSEEN).detach(), Teacher()(UNSEEN)
+    assert bool(kernel_calls) == compiled
+    assert (own.argmax(1) == wanted.argmax(1)).float().mean() > 0.95
+    assert (own.amax(1) - wanted.amax(1)).abs().mean() < 0.1  # the value's spread is 1
+    own_gap, wanted_gap = (values.topk(2).values.diff().mean() for values in (own, wanted))
+    assert own_gap / wanted_gap == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda net: surgery.add_dendrites(net, ["head"], seed=0),
+        lambda net: surgery.sparsify(net, 0.2, layers=["head"]),
+        lambda net: net.head.requires_grad_(False),
+    ],
+)
+def test_a_head_that_is_not_plain_is_left_to_torch(prepare, kernel_calls):
+    assert torch.equal(taught(True, prepare)(UNSEEN), taught(False, prepare)(UNSEEN))
+    assert not kernel_calls
+
+
+def test_a_frozen_head_stays_as_it_is():
+    before = []
+    net = taught(
+        False,
+        lambda net: before.extend(map(torch.clone, net.head.requires_grad_(False).parameters())),
+    )
+    assert all(map(torch.equal, before, net.head.parameters()))
