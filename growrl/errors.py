@@ -30,6 +30,10 @@ class SettingError(GrowrlError):
         return f"{self.setting}: {self.cause} {self.fix}".rstrip()
 
 
+class DamagedFileError(GrowrlError):
+    """The file is not whole, so an older copy may serve where a wrong version would not."""
+
+
 class NothingToDoError(GrowrlError):
     """An operation or a step has nothing to change within its limits, and has changed nothing."""
 
@@ -89,6 +93,13 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 def unknown(kind: str, name: str, valid: Iterable[str]) -> GrowrlError:
     """The error for a name that does not exist, such as `unknown("game", "brekout", GAMES)`."""
     return GrowrlError(f"Unknown {kind} {name!r}. {suggest(name, valid)}")
+
+
+def newer_format(path: object, found: object, known: int) -> GrowrlError:
+    """The error for a file that a later release has written."""
+    return GrowrlError(
+        f"{path} has format {found!r}, and this growrl reads up to {known}. Upgrade growrl."
+    )
 
 
 def missing_extra(feature: str, extra: str) -> GrowrlError:

@@ -33,13 +33,13 @@ def parse_count(value: object) -> int:
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):
         text = text.replace(",", "")
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
-        raise ValueError(f"{value!r} is ambiguous. Write it without a separator, as in 5000 or 5k")
+        raise GrowrlError(f"{value!r} is ambiguous. Write it without a separator, as in 5000 or 5k")
     match = _COUNT.fullmatch(text)
     number = Decimal(match[1]) * _SCALE[match[2]] if match else None
     if number is None or number != int(number):
-        raise ValueError(f"{value!r} is not a whole number. Write it as in 500000, 5e5 or '500k'")
+        raise GrowrlError(f"{value!r} is not a whole number. Write it as in 500000, 5e5 or '500k'")
     if abs(number) > _LARGEST_COUNT:
-        raise ValueError(f"{value!r} is too large. The limit is 2^62")
+        raise GrowrlError(f"{value!r} is too large. The limit is 2^62")
     return int(number)
 
 
@@ -169,6 +169,8 @@ def _describe(error: ErrorDetails) -> str:
     value = error["input"]
     if error["type"] == "missing":
         return "this setting is required"
+    if error["type"] == "too_short":
+        return "the list is empty. Give at least one"
     if error["type"] == "model_type":
         return f"expected a table of settings, not {value!r}"
     if error["type"] == "float_parsing" and "," in str(value):

@@ -15,14 +15,10 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from growrl.errors import GrowrlError
+from growrl.errors import DamagedFileError, GrowrlError, newer_format
 from growrl.files import write_atomically
 
 _KEY = "growrl"
-
-
-class DamagedFileError(GrowrlError):
-    """The file is not whole, so an older copy may serve where a wrong version would not."""
 
 
 def save_tree(path: str | os.PathLike[str], tree: Any, *, kind: str, version: int) -> None:
@@ -47,10 +43,7 @@ def load_tree(path: str | os.PathLike[str], *, kind: str, version: int) -> Any:
                     f"{str(header['kind'])[:40]!r}. Give a {kind} file."
                 )
             if header["version"] > version:
-                raise GrowrlError(
-                    f"{path} has {kind} format {header['version']}, and this growrl reads up to "
-                    f"{version}. Upgrade growrl."
-                )
+                raise newer_format(path, header["version"], version)
             # Cloned, so that nothing stays mapped to a file that will be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         if header["crc32"] != _checksum(header["tree"], tensors):

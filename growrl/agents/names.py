@@ -37,10 +37,10 @@ def looks_like_atari(env_id: str) -> bool:
     return bool(re.match(r"ALE/|\w+NoFrameskip-v\d", env_id))
 
 
-def short_name(env_id: str) -> str:
-    """A name for tables and folders, which `environment_id` turns back into `env_id`."""
+def short_name(name: str) -> str:
+    """One spelling for tables and folders, which `environment_id` turns back into the id."""
     games = {f"MinAtar/{title}-v0": game for game, title in GAMES.items()}
-    return games.get(env_id, env_id)
+    return games.get(environment_id(name), environment_id(name))
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from growrl.errors import GrowrlError
+from growrl.errors import DamagedFileError, GrowrlError
 from growrl.runs.folder import RunFolder
 from growrl.runs.toml_files import FORMAT
-from growrl.storage import DamagedFileError, load_tree, save_tree
+from growrl.storage import load_tree, save_tree
 
 _KIND = "checkpoint"
 _KEPT = 2  # the one before the latest stands in if the latest is damaged

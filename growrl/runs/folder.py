@@ -15,6 +15,8 @@ from growrl.files import PathLike, as_path, write_atomically
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import dump_settings
 
+_LOGS = ("episodes", "validations", "events", "tensorboard")
+
 
 class RunFolder:
     """The paths of one run. No file in it names the folder, so it can be moved."""
@@ -30,6 +32,7 @@ class RunFolder:
         self.curves = path / "curves.png"
         self.policy = path / "policy.safetensors"
         self.checkpoint = path / "checkpoint"
+        self.logs: dict[str, Path] = {name: getattr(self, name) for name in _LOGS}
 
     def checkpoints(self) -> dict[int, Path]:
         """Checkpoint files by frame, oldest first."""
@@ -44,8 +47,7 @@ class RunFolder:
 
     def contents(self) -> list[Path]:
         """What exists here under a name that a run writes."""
-        files = [self.config, self.summary, self.episodes, self.validations, self.events]
-        files += [self.curves, self.policy, self.tensorboard]
+        files = [self.config, self.summary, self.curves, self.policy, *self.logs.values()]
         return [path for path in files if path.exists()] + list(self.checkpoints().values())
 
     def holds_results(self) -> bool:

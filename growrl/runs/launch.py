@@ -68,7 +68,7 @@ def resume(
                 cause = f"the run has played {played:,}, and this is the total."
                 raise SettingError("episodes", cause, "Give at least that.")
             folder.summary.unlink(missing_ok=True)
-            _rewind(folder, state, folder, observer)
+            rewind_logs(folder, state["logs"], folder, observer)
             del state
             return Run(settings, parts, counters, folder, observer).finish()
 
@@ -100,16 +100,11 @@ def branch(
         counters = restore(parts, state, settings, new_plan=True)
         counters.branched_at = frame
         with _claimed(folder, overwrite):
-            _rewind(origin, state, folder, observer)
+            rewind_logs(origin, state["logs"], folder, observer)
             del state
             reason = f"strategy {settings.strategy} takes over from {inherited.strategy}"
             opening = {"kind": "branch", "reason": reason}
             return Run(settings, parts, counters, folder, observer).finish(opening)
-
-
-def _rewind(source: RunFolder, state: Mapping[str, Any], to: RunFolder, observer: Observer) -> None:
-    for path in rewind_logs(source, state["logs"], to):
-        observer.notice(f"{path} has lost entries. Training goes on, and the log has a gap.")
 
 
 @contextmanager

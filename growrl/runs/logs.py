@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -17,6 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from growrl.agents.episodes import Episode
 from growrl.files import write_atomically
 from growrl.runs.folder import RunFolder
+from growrl.runs.observer import Observer
 
 _EPISODE_COLUMNS = ("frame", "episode", "return", "length")
 _VALIDATION_COLUMNS = (
@@ -25,22 +25,14 @@ _VALIDATION_COLUMNS = (
 )
 
 
-def _paths(folder: RunFolder) -> dict[str, Path]:
-    return {
-        "episodes": folder.episodes,
-        "validations": folder.validations,
-        "events": folder.events,
-        "tensorboard": folder.tensorboard,
-    }
-
-
-def rewind_logs(source: RunFolder, positions: Mapping[str, int], to: RunFolder) -> list[Path]:
-    """Give `to` the logs of `source` up to `positions`. Returns those that have lost entries.
+def rewind_logs(
+    source: RunFolder, positions: Mapping[str, int], to: RunFolder, observer: Observer
+) -> None:
+    """Give `to` the logs of `source` up to `positions`. `observer` hears of lost entries.
 
     Text logs are measured in lines, so that an editor's line endings do no harm.
     """
-    short = []
-    for name, path in _paths(source).items():
+    for name, path in source.logs.items():
         data = path.read_bytes() if path.exists() else b""
         if name == "tensorboard":
             # A torn record would hide all that follow it, so a short file starts afresh.
@@ -50,10 +42,9 @@ def rewind_logs(source: RunFolder, positions: Mapping[str, int], to: RunFolder) 
             lines = data.removeprefix(b"\xef\xbb\xbf").splitlines()[: positions[name]]
             whole, kept = len(lines) == positions[name], b"".join(row + b"\n" for row in lines)
         if not whole:
-            short.append(path)
+            observer.notice(f"{path} has lost entries. Training goes on, and the log has a gap.")
         if kept != data or to is not source:
-            write_atomically(_paths(to)[name], kept)
-    return short
+            write_atomically(to.logs[name], kept)
 
 
 class Logs:
@@ -61,7 +52,7 @@ class Logs:
 
     def __init__(self, folder: RunFolder) -> None:
         folder.tensorboard.parent.mkdir(exist_ok=True)
-        paths = _paths(folder)
+        paths = folder.logs
         self._files = {name: path.open("ab") for name, path in paths.items()}
         self._board = RecordWriter(self._files["tensorboard"])
         self._lines = {name: path.read_bytes().count(b"\n") for name, path in paths.items()}

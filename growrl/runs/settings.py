@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from growrl.agents.names import environment_id, parse_network, short_name
+from growrl.agents.names import parse_network, short_name
 from growrl.errors import SettingError
 from growrl.options import Count, Options
 from growrl.plugins import plugin_setting
@@ -35,7 +35,7 @@ def _network(given: Any) -> Any:
 class Settings(Options):
     """One run. The defaults here are the `reference` recipe's; `recipes.resolve` fills the rest."""
 
-    env: Annotated[str, AfterValidator(lambda name: short_name(environment_id(name)))]
+    env: Annotated[str, AfterValidator(short_name)]
     """A MinAtar game (asterix, breakout, freeway, seaquest, space_invaders) or a Gymnasium id."""
     recipe: Recipe = "reference"
     """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
@@ -207,25 +207,17 @@ class Settings(Options):
             if not getattr(self, key):
                 raise SettingError(key, "only DQN has one to turn off, and this is PPO. Remove it")
         if self.agent == "ppo" and (self.learning_starts or not self.passes):
-            raise SettingError(
-                "agent", "PPO needs passes above 0 and learning_starts 0. Use recipe ppo"
-            )
+            raise SettingError("agent", "PPO needs passes and no learning_starts. Use recipe ppo")
         if self.prioritized and (self.passes or not self.replay):
             raise SettingError("prioritized", "it needs replay, and no passes. Turn it off")
         if self.recycle_every and not self.replay:
-            raise SettingError(
-                "recycle_every", "without replay most units look dormant. Set it to 0"
-            )
+            raise SettingError("recycle_every", "without replay most units look dormant. Remove it")
         if self.centered and self.optimizer != "rmsprop":
             raise SettingError("centered", "only RMSprop is centred. Set the optimizer to rmsprop")
         if self.double_q and not self.target_network:
-            raise SettingError(
-                "double_q", "it needs the target network. Turn it off, or the target on"
-            )
-        if self.decay_end < self.decay_start and self.decay_end:
-            raise SettingError(
-                "decay_end", f"it must be at least decay_start ({self.decay_start:,})"
-            )
+            raise SettingError("double_q", "it needs the target network. Turn that on, or this off")
+        if 0 < self.decay_end < self.decay_start:
+            raise SettingError("decay_end", f"give at least decay_start ({self.decay_start:,})")
         if self.schedule.mode != "max":
             raise SettingError("schedule.mode", "a run's score is a return, so it must be max")
         return self

@@ -1,6 +1,6 @@
 """Reading TOML files however they were saved, and writing settings as TOML."""
 
-import codecs
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -9,17 +9,11 @@ from typing import Any
 
 import tomli_w
 
-from growrl.errors import GrowrlError, within
+from growrl.errors import GrowrlError, newer_format, within
 from growrl.options import TypedFloat, clean_keys
 
 FORMAT = 1  # of run folders, and so of the config.toml in them
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _LARGEST_FILE = 10_000_000
 
 
@@ -43,11 +37,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_settings(path: Path) -> dict[str, Any]:
     """The settings in a user's file or a run's config.toml, not yet checked."""
     values = read_toml(path)
-    version = values.pop("format", FORMAT)
-    if version != FORMAT:
-        raise GrowrlError(
-            f"{path} has format {version!r}, and this growrl reads format {FORMAT}. Upgrade growrl."
-        )
+    if (version := values.pop("format", FORMAT)) != FORMAT:
+        raise newer_format(path, version, FORMAT)
     return values
 
 
@@ -58,11 +49,8 @@ def dump_settings(values: Mapping[str, Any], comment: str) -> str:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))  # by its byte-order mark, or its zeros
     except UnicodeDecodeError:
         return data.decode("cp1252", errors="replace")  # what Windows editors call ANSI
 

@@ -1,6 +1,7 @@
 """`growrl.train`: from the caller's settings to a finished run."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -111,18 +112,14 @@ def _run_folder(out: Path | None, name: str) -> Iterator[Path]:
     if out is not None:
         yield out
         return
-    runs, name = Path("runs"), re.sub(r"[^\w.-]+", "-", name).lower()
-    first_run = not runs.exists()
-    runs.mkdir(exist_ok=True)
+    name = re.sub(r"[^\w.-]+", "-", name).lower()
     for number in itertools.count(1):
-        path = runs / f"{name}-{number}"
+        path = Path("runs", f"{name}-{number}")
         with suppress(FileExistsError):
-            path.mkdir()
+            path.mkdir(parents=True)
             break
     try:
         yield path
     finally:
         with suppress(OSError):
-            path.rmdir()
-            if first_run:
-                runs.rmdir()
+            os.removedirs(path)

@@ -58,12 +58,10 @@ def _some_of(seeds: tuple[int, ...], wanted: Any) -> tuple[int, ...]:
     """A list as it is. A count takes the first of `seeds`, and goes on from the last of them."""
     if wanted is None:
         return seeds
-    try:
+    with within("seeds"):
         if isinstance(wanted, list | tuple):
             return read_seeds(wanted)
         return (*seeds, *read_seeds(wanted, max(seeds) + 1))[: parse_count(wanted)]
-    except ValueError as error:
-        raise GrowrlError(f"seeds: {error}.") from None
 
 
 def _checked(design: Design, treatment: Treatment, seeds: tuple[int, ...]) -> Arm:

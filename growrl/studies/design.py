@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from growrl.agents.shapes import Sizer
@@ -43,8 +44,7 @@ class Design:
     def __init__(self, spec: StudySpec, branch_frames: Iterable[int], *, local: bool) -> None:
         self.spec, self._local = spec, local
         self._branch_frames = sorted(set(branch_frames) - {0})
-        self._sizers: dict[tuple[str, bool], Sizer] = {}
-        self._dense: dict[tuple[str, int], Job] = {}
+        self._sizer, self.dense = cache(Sizer), cache(self._dense)
         with within("settings"):
             resolve({"env": spec.games[0]}, spec.settings)
         for game in spec.game_settings:
@@ -52,11 +52,8 @@ class Design:
                 resolve(self.layers(Treatment(""), game))
 
     def sizer(self, settings: Settings) -> Sizer:
-        key = settings.env, settings.dueling
-        if key not in self._sizers:
-            with within("games"):
-                self._sizers[key] = Sizer(settings.env, dueling=settings.dueling)
-        return self._sizers[key]
+        with within("games"):
+            return self._sizer(settings.env, dueling=settings.dueling)
 
     def layers(self, treatment: Treatment, game: str) -> dict[str, Any]:
         """Everything that the file says about `treatment` on `game`, as a settings file would."""
@@ -70,22 +67,17 @@ class Design:
         target = part_of(self.sizer(dense).parameters(dense.network), treatment.size)
         return merge(given, treatment.settings, {"schedule": {"target_parameters": target}})
 
-    def dense(self, game: str, seed: int) -> Job:
+    def _dense(self, game: str, seed: int) -> Job:
         """The dense run: a chain of trunks, one for each frame at which anything branches."""
-        if (game, seed) not in self._dense:
-            settings = resolve(self.layers(dense_treatment(), game), {"seed": seed})
-            trunk = None
-            for frame in (frame for frame in self._branch_frames if frame < settings.frames):
-                _require_pause(settings, frame)
-                label = _label(f"dense to frame {frame:,}", game, seed)
-                trunk = Job(settings, label, trunk, stop_at=frame)
-            self._dense[game, seed] = Job(settings, _label("dense", game, seed), trunk)
-        return self._dense[game, seed]
+        settings, trunk = resolve(self.layers(dense_treatment(), game), {"seed": seed}), None
+        for frame in (frame for frame in self._branch_frames if frame < settings.frames):
+            _require_pause(settings, frame)
+            trunk = Job(settings, f"dense to frame {frame:,}", trunk, stop_at=frame)
+        return Job(settings, "dense", trunk)
 
     def job(self, treatment: Treatment, game: str, seed: int, *, disposable: bool = False) -> Job:
         given, dense = self.layers(treatment, game), self.dense(game, seed)
-        label = _label(treatment.name, game, seed)
-        job = Job(resolve(given, {"seed": seed}), label, disposable=disposable)
+        job = Job(resolve(given, {"seed": seed}), treatment.name, disposable=disposable)
         if job.identity == dense.identity:
             return replace(job, origin=dense.origin, disposable=False)
         if not treatment.branch_at:
@@ -130,7 +122,3 @@ def _require_pause(settings: Settings, frame: int) -> None:
             f"branch_at: the dense run cannot stop at frame {frame:,}. Give a multiple of "
             f"{step}, such as {max(1, round(frame / step)) * step}."
         )
-
-
-def _label(name: str, game: str, seed: int) -> str:
-    return f"{name}, {game}, seed {seed}"

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from growrl.errors import GrowrlError
+from growrl.errors import DamagedFileError, GrowrlError
 from growrl.files import PathLike, as_path, write_atomically
 from growrl.runs.folder import RunFolder
 from growrl.studies.jobs import Job, agrees
-from growrl.studies.records import DamagedRecordError, Manifest, Result, read_record
+from growrl.studies.records import Manifest, Result, read_record
 
 _IGNORED = (
     b"# The rest is small, and enough for `growrl report`.\n/runs/\n/optuna.db*\n/.lock\n/.owner\n"
@@ -41,13 +41,16 @@ class StudyFolder:
 
     def result_path(self, key: str) -> Path:
         if not re.fullmatch(r"[\w-]+", key):
-            raise DamagedRecordError(f"{self.manifest} names no run by {key!r}. Restore it.")
+            raise DamagedFileError(f"{self.manifest} names no run by {key!r}. Restore it.")
         return self.path / "results" / f"{key}.json"
+
+    def read_result(self, key: str) -> Result:
+        return read_record(self.result_path(key), Result)
 
     def result(self, job: Job) -> Result | None:
         """The result of `job`, if it has finished with just these settings."""
-        with suppress(FileNotFoundError, DamagedRecordError):
-            result = read_record(self.result_path(job.key), Result)
+        with suppress(FileNotFoundError, DamagedFileError):
+            result = self.read_result(job.key)
             if agrees(result.settings, job.identity):
                 return result
         return None
@@ -91,7 +94,7 @@ class StudyFolder:
         """The manifest so far. Refuses to write over a newer format, or another kind of study."""
         try:
             manifest = read_record(self.manifest, Manifest)
-        except (FileNotFoundError, NotADirectoryError, DamagedRecordError):
+        except (FileNotFoundError, NotADirectoryError, DamagedFileError):
             return None
         if tuning != (manifest.tuning is not None):
             kind = "a sweep" if tuning else "a tuning study"

@@ -17,8 +17,8 @@ HOUSEKEEPING = frozenset({"checkpoint_every", "checkpoint_seconds", "keep_checkp
 @dataclass(frozen=True, eq=False)
 class Job:
     settings: Settings
-    label: str
-    """For people: the arm, game and seed."""
+    name: str
+    """For people: its arm."""
     origin: "Job | None" = None
     """The trunk whose checkpoint it starts from."""
     changes: Mapping[str, Any] | None = None
@@ -27,6 +27,10 @@ class Job:
     """Makes it a trunk: a run that is only wanted for its checkpoint of this frame."""
     disposable: bool = False
     """It only serves a choice, so its checkpoints go when it ends."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.settings.env}, seed {self.settings.seed}"
 
     @property
     def parent(self) -> "Job | None":

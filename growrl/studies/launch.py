@@ -14,7 +14,7 @@ from growrl.files import PathLike, as_path, search_working_folder
 from growrl.options import Count, Options
 from growrl.runs.display import Display
 from growrl.studies.folder import StudyFolder
-from growrl.studies.records import Manifest, Result, read_record
+from growrl.studies.records import Manifest
 from growrl.studies.runner import Runner
 from growrl.studies.spec import read_sweep
 from growrl.studies.sweep import Sweep
@@ -71,11 +71,11 @@ def sweep(
         folder.keep_source(source)
         runner.drive(lambda: planned.run(runner))
     conclude(runner, planned.manifest)
-    results = {
-        (entry.arm, entry.game, entry.seed): read_record(folder.result_path(str(entry.key)), Result)
+    summaries = {
+        (entry.arm, entry.game, entry.seed): folder.read_result(str(entry.key)).summary.model_dump()
         for entry in planned.manifest.runs
     }
-    return SweepResult(folder.path, {at: run.summary.model_dump() for at, run in results.items()})
+    return SweepResult(folder.path, summaries)
 
 
 def plan_sweep(source: Path, folder: StudyFolder, *, local: bool) -> Sweep:

@@ -4,18 +4,14 @@ import json
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from growrl.errors import GrowrlError
+from growrl.errors import DamagedFileError, newer_format
 from growrl.files import write_atomically
 
 FORMAT = 1
 
 Kind = TypeVar("Kind", bound="Versioned")
-
-
-class DamagedRecordError(GrowrlError):
-    """The file is not as it was written."""
 
 
 class Record(BaseModel):
@@ -131,15 +127,10 @@ def write_record(path: Path, record: Versioned) -> None:
 def read_record(path: Path, kind: type[Kind]) -> Kind:
     try:
         values = json.loads(path.read_bytes())
-        newer = values["format"] > FORMAT
-        record = None if newer else kind.model_validate(values)
-    except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
-        raise DamagedRecordError(
+        if values["format"] <= FORMAT:
+            return kind.model_validate(values)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise DamagedFileError(
             f"{path} is damaged. Restore it, or run the study again to write it anew."
         ) from None
-    if record is None:
-        raise GrowrlError(
-            f"{path} has format {values['format']}, and this growrl reads up to {FORMAT}. "
-            "Upgrade growrl."
-        )
-    return record
+    raise newer_format(path, values["format"], FORMAT)

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import math
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -43,12 +44,12 @@ class Runner:
 
     def __init__(self, folder: StudyFolder, workers: Workers, observer: Observer) -> None:
         self.folder, self.workers, self.observer = folder, workers, observer
-        self.progress = StudyProgress()
+        self.progress = StudyProgress(folder)
         self._stopping = threading.Event()
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = {}
         self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._arrivals, self._busy = itertools.count(), 0
+        self._arrivals = itertools.count()
 
     def drive(self, main: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
         """Run `main()` to its end, keeping the observer informed."""
@@ -78,18 +79,6 @@ class Runner:
         if self._stopping.is_set():
             raise InterruptedWorkError("Stopped, with checkpoints. Run the same command to go on.")
 
-    def expect(self, job: Job) -> None:
-        """Count `job`, and the trunks that it needs, towards the work that is left."""
-        if self.progress.knows(job):
-            return
-        if self.folder.done(job):
-            self.progress.close(job)
-            return
-        frame = self.folder.frame(job)
-        self.progress.expect(job, frame)
-        if job.origin and frame is None:
-            self.expect(job.origin)
-
     async def result(self, job: Job) -> Result:
         """Finish `job`, unless it has finished before. Raises `RunFailedError`."""
         await self.advance(job, None)
@@ -103,7 +92,7 @@ class Runner:
         async with self._turns.setdefault(job.key, asyncio.Lock()):
             if job.key in self.progress.failed:
                 raise RunFailedError(self.progress.failed[job.key])
-            self.expect(job)
+            self.progress.expect(job)
             if job.key in self.progress.done:
                 return
             try:
@@ -112,8 +101,6 @@ class Runner:
                 self.progress.close(job, str(error))
                 self.observer.say(f"FAILED {job.label}: {error}")
                 raise
-        if job.stop_at:
-            self.progress.close(job)
 
     def discard(self, job: Job) -> None:
         """Give up a paused job, and free its disk space."""
@@ -129,21 +116,17 @@ class Runner:
             except RunFailedError as error:
                 raise RunFailedError(f"the dense run that it starts from failed: {error}") from None
         await self._wait_for_worker(job)
-        self.progress.running.add(job.key)
         loop = asyncio.get_running_loop()
         try:
             result = await loop.run_in_executor(self._threads, self._work, job, until, loop)
         finally:
-            self.progress.running.discard(job.key)
-            self._busy -= 1
+            self.progress.running -= 1
             loop.call_later(0.01, self._admit)  # after whatever waited for this job has queued
-        if result:
+        if result or job.stop_at:
             self.progress.close(job)
-            if not job.disposable:
-                self.observer.say(
-                    f"{job.label}: test return {result.summary.test_return_mean:.2f} with "
-                    f"{result.summary.parameters:,} parameters"
-                )
+        if result and not job.disposable:
+            score, size = result.summary.test_return_mean, result.summary.parameters
+            self.observer.say(f"{job.label}: test return {score:.2f} with {size:,} parameters")
 
     def _work(self, job: Job, until: int | None, loop: asyncio.AbstractEventLoop) -> Result | None:
         """On a thread: hand `job` to workers until it ends or reaches `until`."""
@@ -212,6 +195,7 @@ class Runner:
         await turn
 
     def _admit(self) -> None:
-        while self._queue and (self._stopping.is_set() or self._busy < self.workers.capacity()):
-            self._busy += 1
+        room = math.inf if self._stopping.is_set() else self.workers.capacity()
+        while self._queue and self.progress.running < room:
+            self.progress.running += 1
             heapq.heappop(self._queue)[2].set_result(None)

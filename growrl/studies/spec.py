@@ -1,21 +1,21 @@
 """What a study file may say. Settings stay as typed here; `design` resolves and checks them."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from growrl.agents.names import environment_id, parse_network, short_name
-from growrl.errors import GrowrlError, suggest, unknown, within
+from growrl.agents.names import parse_network, short_name
+from growrl.errors import GrowrlError, SettingError, suggest, unknown, within
 from growrl.options import Count, Options, Share, clean_key, clean_keys, parse_count
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import read_settings
 
 Control = Literal["dense", "no-dendrites", "scratch"]
-Spec = TypeVar("Spec", bound="StudySpec")
 
 _MOST_SEEDS = 10_000
 _FIRST_GRID_SEED = 1_000_000
@@ -40,17 +40,8 @@ def seeds_from(first: int) -> BeforeValidator:
 
 
 def _distinct(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    seen = set()
-    for value in values:
-        if value in seen:
-            raise GrowrlError(f"{value!r} is given twice. Remove one")
-        seen.add(value)
-    return values
-
-
-def _some(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not values:
-        raise GrowrlError("the list is empty. Give at least one, or leave the key out")
+    if twice := [value for value, count in Counter(values).items() if count > 1]:
+        raise GrowrlError(f"{twice[0]!r} is given twice. Remove one")
     return values
 
 
@@ -59,10 +50,6 @@ def _listed(value: Any) -> Any:
     if isinstance(value, str) and not re.search(r"\d,\d", value):
         return [name.strip() for name in value.split(",") if name.strip()]
     return value if isinstance(value, list | tuple) else [value]
-
-
-def _game(name: str) -> str:
-    return short_name(environment_id(name))
 
 
 def _shape(name: str) -> str:
@@ -95,15 +82,14 @@ def _layer(values: Any) -> dict[str, Any]:
 def _by_game(tables: Any) -> Any:
     if not isinstance(tables, Mapping):
         raise GrowrlError("give one table for each game, as in [game_settings.freeway]")
-    return dict(zip(_distinct(tuple(map(_game, tables))), tables.values(), strict=True))
+    return dict(zip(_distinct(tuple(map(short_name, tables))), tables.values(), strict=True))
 
 
 Layer = Annotated[dict[str, Any], BeforeValidator(_layer)]
 BranchFrame = Annotated[Count, Field(ge=0)]
-_Game = Annotated[str, AfterValidator(_game)]
 _Shape = Annotated[str, AfterValidator(_shape)]
 _Rate = Annotated[float, Field(gt=0, le=10)]
-_LIST, _DISTINCT, _SOME = BeforeValidator(_listed), AfterValidator(_distinct), AfterValidator(_some)
+_LIST, _DISTINCT, _SOME = BeforeValidator(_listed), AfterValidator(_distinct), Field(min_length=1)
 
 
 class StudySpec(Options):
@@ -111,7 +97,9 @@ class StudySpec(Options):
 
     title: str | None = None
     """The report's heading (none: the file's name)."""
-    games: Annotated[tuple[_Game, ...], _LIST, _DISTINCT]
+    games: Annotated[
+        tuple[Annotated[str, AfterValidator(short_name)], ...], _LIST, _DISTINCT, _SOME
+    ]
     """MinAtar games or Gymnasium ids."""
     seeds: Annotated[tuple[int, ...], seeds_from(0)] = (0, 1, 2, 3, 4)
     """A count, from seed 0 on, or a list."""
@@ -124,15 +112,22 @@ class StudySpec(Options):
     )
     """Settings of one game's runs."""
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any], path: Path) -> Self:
+        """The study that `values`, read from `path`, describe."""
+        for key in values:
+            if key in _LISTED_ABOVE:
+                raise GrowrlError(f"{key}: a study lists them. Use `{_LISTED_ABOVE[key]}`.")
+            if key in Settings.model_fields:
+                raise GrowrlError(f"{key}: it is a setting of the runs. Put it under [settings].")
+        return cls(**{"title": path.stem, **values})
+
     @model_validator(mode="after")
     def _check_games(self) -> Self:
-        if not self.games:
-            raise ValueError('games: the list is empty. Name one, as in games = ["breakout"]')
         for game in self.game_settings:
             if game not in self.games:
-                raise ValueError(
-                    f"game_settings: {game!r} is not in `games`. {suggest(game, self.games)}"
-                )
+                hint = suggest(game, self.games)
+                raise SettingError("game_settings", f"{game!r} is not in `games`.", hint)
         return self
 
 
@@ -188,17 +183,7 @@ def read_sweep(path: Path) -> SweepSpec:
         if not isinstance(arms, Mapping) or not arms:
             raise GrowrlError("arms: give one table for each arm, as in [arms.dense].")
         values["arms"] = {name: _read_arm(name, table) for name, table in arms.items()}
-        return build(SweepSpec, values, path)
-
-
-def build(kind: type[Spec], values: Mapping[str, Any], path: Path) -> Spec:
-    """The study that `values`, read from `path`, describe."""
-    for key in values:
-        if key in _LISTED_ABOVE:
-            raise GrowrlError(f"{key}: a study lists them. Use `{_LISTED_ABOVE[key]}`.")
-        if key in Settings.model_fields:
-            raise GrowrlError(f"{key}: it is a setting of the runs. Put it under [settings].")
-    return kind(**{"title": path.stem, **values})
+        return SweepSpec.of(values, path)
 
 
 def _read_arm(name: str, table: Any) -> ArmSpec:

@@ -1,9 +1,10 @@
 """A sweep: every arm on every game and seed, and the record of which run is which."""
 
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 from growrl.errors import GrowrlError
 from growrl.runs.settings import Settings
@@ -11,6 +12,7 @@ from growrl.studies import controls
 from growrl.studies.arms import Arm, choose_baseline, plan_arms
 from growrl.studies.design import Design, Treatment
 from growrl.studies.jobs import Job
+from growrl.studies.progress import StudyProgress
 from growrl.studies.records import Entry, GridPoint, Manifest, Tuning, write_record
 from growrl.studies.runner import RunFailedError, Runner, settle
 from growrl.studies.spec import SweepSpec
@@ -23,7 +25,11 @@ class Sweep:
         frames = [spec.branch_at, *(arm.branch_at or 0 for arm in spec.arms.values())]
         self.spec, self.design = spec, Design(spec, frames, local=local)
         self.arms = plan_arms(spec, self.design)
-        self._jobs = {cell: self._known_job(*cell) for cell in self._cells()}
+        self._jobs = {
+            (place, game, seed): self._known_job(place, game, seed)
+            for place, arm in enumerate(self.arms)
+            for game, seed in product(spec.games, arm.seeds)
+        }
         self._entries = {
             (place, game, seed): Entry(
                 arm=self.arms[place].name, game=game, seed=seed, key=job.key if job else None
@@ -49,33 +55,29 @@ class Sweep:
                 points, jobs = self._grid(arm, game, size)
                 helpers |= {j.key: j for place in self._opening(points) for j in jobs[place]}
                 rows += [(entry, None) for entry in self._sequel(points, game)]
-        for job in helpers.values():
-            name, settings = job.label.rsplit(", ", 2)[0], job.settings
-            rows.append((Entry(arm=name, game=settings.env, seed=settings.seed, key=job.key), job))
+        for key, job in helpers.items():
+            entry = Entry(arm=job.name, game=job.settings.env, seed=job.settings.seed, key=key)
+            rows.append((entry, job))
         return rows
+
+    def foresee(self, progress: StudyProgress) -> None:
+        """Tell `progress` of every run that is wanted for its result."""
+        for _, job in self.listing():
+            if job and not job.stop_at:
+                progress.expect(job)
+        for (place, game, seed), job in self._jobs.items():
+            if job is None:
+                frames = self._settings(self.arms[place], game).frames
+                progress.unplanned[place, game, seed] = (1, frames)
 
     async def run(self, runner: Runner, tuning: Tuning | None = None) -> None:
         """Do whatever is not done. A run that fails is noted in the manifest."""
         self.manifest.tuning = tuning
         self._save(runner)
-        for _, job in self.listing():
-            if job and not job.stop_at:
-                runner.expect(job)
-        for (place, game, seed), job in self._jobs.items():
-            if job is None:
-                frames = self._settings(self.arms[place], game).frames
-                runner.progress.unplanned[place, game, seed] = (1, frames)
+        self.foresee(runner.progress)
         plain = [cell for cell in self._jobs if self.arms[cell[0]].sized_as != "scratch"]
-        await settle(
-            [
-                *(self._run_cell(runner, *cell) for cell in plain),
-                *(self._run_scratch(runner, arm, game) for arm, game in self._grids()),
-            ]
-        )
-
-    def _cells(self) -> Iterator[tuple[int, str, int]]:
-        for place, arm in enumerate(self.arms):
-            yield from ((place, game, seed) for game in self.spec.games for seed in arm.seeds)
+        cells = [self._run_cell(runner, *cell) for cell in plain]
+        await settle([*cells, *(self._run_scratch(runner, *grid) for grid in self._grids())])
 
     def _grids(self) -> list[tuple[Arm, str]]:
         scratch = [arm for arm in self.arms if arm.sized_as == "scratch"]
@@ -189,11 +191,8 @@ class Sweep:
             raise RunFailedError("every point of its grid failed")
         for place, score in sorted(scores.items()):
             where = {key: points[place].settings[key] for key in ("network", "learning_rate")}
-            self.manifest.grid.append(
-                GridPoint(
-                    arm=arm.name, game=game, validation_return=score, chosen=place == best, **where
-                )
-            )
+            where |= {"arm": arm.name, "game": game, "chosen": place == best}
+            self.manifest.grid.append(GridPoint(validation_return=score, **where))
         self.manifest.grid.sort(key=lambda candidate: (candidate.arm, candidate.game))
         return points[best]
 

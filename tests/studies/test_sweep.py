@@ -180,10 +180,10 @@ def test_a_folder_in_use_or_of_a_later_release_is_left_alone(copy):
     assert (copy / "study.json").read_text() == later
 
 
-def test_progress_counts_the_frames_that_this_process_has_to_play(swept):
+def test_progress_counts_the_frames_that_this_process_has_to_play(swept, out):
     job = Sweep(read_sweep(swept[0] / "study.toml")).design.dense(GAME, 0)
-    progress = StudyProgress()
-    progress.expect(job, None)  # frames 300 to 800
+    progress = StudyProgress(StudyFolder(out))
+    progress.expect(job)  # frames 300 to 800, and its trunk
     progress.unplanned["later"] = (1, 500)
     progress.reach(job, 500)
-    assert progress.status() == (200, 1000, "0/2 runs, waiting for a worker")
+    assert progress.status() == (200, 1300, "0/3 runs, waiting for a worker")

@@ -5,17 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from growrl.errors import GrowrlError, unknown
+from growrl.errors import DamagedFileError, GrowrlError, unknown
 from growrl.studies.folder import StudyFolder
-from growrl.studies.records import (
-    DamagedRecordError,
-    Entry,
-    GridPoint,
-    Manifest,
-    Result,
-    Tuning,
-    read_record,
-)
+from growrl.studies.records import Entry, GridPoint, Manifest, Result, Tuning
 
 
 @dataclass
@@ -114,10 +106,10 @@ def _add(
         if entry.key is None or entry.error:
             continue
         try:
-            result = read_record(folder.result_path(entry.key), Result)
+            result = folder.read_result(entry.key)
         except FileNotFoundError:
             continue
-        except DamagedRecordError:
+        except DamagedFileError:
             entry.error = f"results/{entry.key}.json is damaged"
             continue
         evidence.results.setdefault((entry.arm, entry.game), {})[entry.seed] = result

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from growrl.errors import GrowrlError, within
 from growrl.options import Count, Options, Share
 from growrl.runs.toml_files import read_settings
-from growrl.studies.spec import StudySpec, build, read_seeds, seeds_from
+from growrl.studies.spec import StudySpec, read_seeds, seeds_from
 
 # Apart from a sweep's seeds, so that a later sweep is a fair test of what is found.
 _FIRST_SEED = 1000
@@ -57,12 +57,9 @@ class TuneSpec(StudySpec):
 
     @model_validator(mode="after")
     def _check_fresh_seeds(self) -> Self:
-        try:
-            used = set(self.fresh_seeds) & set(self.seeds)
-        except ValueError as error:
-            raise ValueError(f"tune.fresh_seeds: {error}") from None
-        if used:
-            raise ValueError(f"tune.fresh_seeds: the trials use seed {min(used)}. List others")
+        with within("tune.fresh_seeds"):
+            if used := set(self.fresh_seeds) & set(self.seeds):
+                raise GrowrlError(f"the trials use seed {min(used)}. List others")
         return self
 
 
@@ -71,4 +68,4 @@ def read_tuning(path: Path) -> TuneSpec:
     with within(path):
         if isinstance(values.get("arms"), Mapping):
             raise GrowrlError("this file has arms. Run it with `growrl sweep`.")
-        return build(TuneSpec, values, path)
+        return TuneSpec.of(values, path)
