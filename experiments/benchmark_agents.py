@@ -77,7 +77,7 @@ def draws(capacity: int) -> Callable[[], None]:
 
     def job() -> None:
         for _ in range(DRAWS):
-            slots, _ = replay.draw_by_priority(160)
+            slots = replay.draw(160).starts
             replay.set_errors(slots, errors[slots])
 
     return job

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from growrl.agents.agent import Agent
 from growrl.agents.episodes import Episode, EpisodeStream
 from growrl.agents.learner import Learner
-from growrl.agents.replay import Replay
 from growrl.agents.rewards import RewardScale
 
 _RATE_EVERY = 100  # frames between changes of a decaying learning rate
@@ -27,43 +26,31 @@ class Pace:
     target_tau: float
     epsilon: Callable[[int], float]
     rate_factor: Callable[[int], float]  # multiplies the rate that the tracker and scheduler set
-
-
-@dataclass
-class Variations:
-    """Departures from plain DQN."""
-
-    behave: Callable[[NDArray[Any]], int] | None = None  # in place of the greedy action
-    reward_scale: RewardScale | None = None  # applied to rewards as they are stored
-    after_episode: Callable[[], Iterator[float]] | None = None  # all the learning; yields losses
+    passes: int = 0  # if not 0, all learning is this many passes over the replay after each episode
+    noisy: bool = False  # whether noisy layers explore
 
 
 class DqnAgent(Agent):
-    """`base_rate` reads the optimizer's learning rate."""
+    """`reward_scale` is applied to rewards as they are stored."""
 
     def __init__(
         self,
         stream: EpisodeStream,
         actions: int,
-        replay: Replay,
         learner: Learner,
         pace: Pace,
-        base_rate: Callable[[], float],
         seed: int,
-        variations: Variations | None = None,
+        reward_scale: RewardScale | None = None,
     ) -> None:
-        self.stream, self.replay, self.learner, self.pace = stream, replay, learner, pace
-        self._actions, self._read_rate = actions, base_rate
+        self.stream, self.replay, self.learner, self.pace = stream, learner.replay, learner, pace
+        self._actions, self._reward_scale = actions, reward_scale
         self._random = random.Random(seed)
-        self._variations = variations or Variations()
-        self._behave = self._variations.behave or learner.act
-        self._base_rate = base_rate()
+        self._base_rate: float = learner.optimizer.param_groups[0]["lr"]
         self._apply_rate()
-        replay.begin(stream.observation)
+        self.replay.begin(stream.observation)
 
     def advance(self, frame: int, episode: int | None = None) -> list[Episode]:
-        stream, replay, pace = self.stream, self.replay, self.pace
-        scale, after_episode = self._variations.reward_scale, self._variations.after_episode
+        stream, replay, pace, scale = self.stream, self.replay, self.pace, self._reward_scale
         ended = []
         while self.frame < frame and self.episodes != episode:
             action = self._explore(stream.observation)
@@ -73,11 +60,11 @@ class DqnAgent(Agent):
             if self.frame % _RATE_EVERY == 0:
                 self._apply_rate()
             if self.frame > pace.learning_starts:
-                if after_episode is None:
+                if not pace.passes:
                     if self.frame % pace.update_every == 0:
                         self._learned(self.learner.update())
                 elif terminal or truncated:
-                    for loss in after_episode():
+                    for loss in self.learner.sweep(pace.passes):
                         self._learned(loss)
             if terminal or truncated:
                 ended.append(stream.next_episode(self.frame))
@@ -93,7 +80,7 @@ class DqnAgent(Agent):
         self.learner.set_learning_rate(self._base_rate)
         self.learner.store()
         yield
-        self._base_rate = self._read_rate()
+        self._base_rate = self.learner.optimizer.param_groups[0]["lr"]
         self.learner.load()
         self._apply_rate()
 
@@ -103,9 +90,8 @@ class DqnAgent(Agent):
         return figures | self._take_loss("losses/td_loss")
 
     def state_dict(self) -> dict[str, Any]:
-        scale = self._variations.reward_scale
         return super().state_dict() | {
-            "rewards": scale and astuple(scale),
+            "rewards": self._reward_scale and astuple(self._reward_scale),
             "random": self._random.getstate(),
             "stream": self.stream.state_dict(),
             "replay": self.replay.state_dict(),
@@ -114,7 +100,7 @@ class DqnAgent(Agent):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         if state["rewards"]:
-            self._variations.reward_scale = RewardScale(*state["rewards"])
+            self._reward_scale = RewardScale(*state["rewards"])
         self._random.setstate(state["random"])
         self.stream.load_state_dict(state["stream"])
         self.replay.load_state_dict(state["replay"])
@@ -126,7 +112,7 @@ class DqnAgent(Agent):
         draw, pace = self._random.random, self.pace
         if self.frame < pace.learning_starts or draw() < pace.epsilon(self.frame):
             return int(draw() * self._actions)
-        return self._behave(observation)
+        return self.learner.act(observation, pace.noisy)
 
     def _learned(self, loss: float) -> None:
         self._count_update(loss)

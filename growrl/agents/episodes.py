@@ -1,5 +1,6 @@
 """A training environment that can be saved and restored in the middle of an episode."""
 
+import random
 import zlib
 from typing import Any, NamedTuple
 
@@ -7,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from growrl.agents.environments import Environment
+from growrl.agents.evaluation import Act, exploring
 from growrl.agents.seeds import EpisodeSeeds
 from growrl.errors import GrowrlError
+
+_EPSILON = 0.03  # so that gathered states include slips, and how to recover from them
 
 
 class Episode(NamedTuple):
@@ -72,3 +76,17 @@ class EpisodeStream:
 
     def _fingerprint(self) -> int:
         return zlib.crc32(self.observation.tobytes())
+
+
+def gather(
+    act: Act, stream: EpisodeStream, actions: int, frames: int, dice: random.Random
+) -> NDArray[Any]:
+    """The states, (frames, *observation), that `act` meets from the start of a new episode."""
+    explore = exploring(act, actions, _EPSILON, dice)
+    stream.next_episode(0)
+    states = np.empty((frames, *stream.observation.shape), stream.observation.dtype)
+    for frame in range(frames):
+        states[frame] = stream.observation
+        if any(stream.step(explore(stream.observation))[2:]):
+            stream.next_episode(0)
+    return states

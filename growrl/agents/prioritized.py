@@ -1,14 +1,12 @@
-"""Prioritised replay (Schaul et al. 2016, the proportional form), and the learner that feeds it."""
+"""Prioritised replay (Schaul et al. 2016, the proportional form)."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import DTypeLike, NDArray
 
-from growrl.agents.replay import Replay
-from growrl.agents.torch_learner import LOSSES, TorchLearner, values_and_targets
+from growrl.agents.replay import Replay, Transitions
 from growrl.kernels.sum_tree import find_leaves, set_leaves
 
 _SMALLEST_ERROR = 1e-6  # so that no transition is shut out for good
@@ -42,14 +40,14 @@ class PrioritizedReplay(Replay):
         self._steps += 1
         super().add(action, reward, observation, terminal)
 
-    def draw_by_priority(self, size: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def draw(self, size: int, n_step: int = 1, gamma: float = 0.99) -> Transitions:
         """One slot from each of `size` equal shares of the priority, and weights of at most 1."""
         offsets = np.random.default_rng([self.seed, self.draws]).random(size)
         self.draws += 1
         slots = find_leaves(self._tree, (np.arange(size) + offsets) * (self._tree[1] / size))
         priorities = self._priorities[slots]
         weights = (priorities.min() / priorities) ** self._importance(self._steps)
-        return slots, weights.astype(np.float32)
+        return self.follow(slots, n_step, gamma)._replace(weights=weights.astype(np.float32))
 
     def set_errors(self, slots: NDArray[np.int64], errors: NDArray[Any]) -> None:
         priorities = (np.abs(errors, dtype=np.float64) + _SMALLEST_ERROR) ** self._exponent
@@ -69,19 +67,3 @@ class PrioritizedReplay(Replay):
     def _open(self, slot: int) -> None:
         super()._open(slot)
         set_leaves(self._tree, np.array([slot]), np.zeros(1))
-
-
-class PrioritizedLearner(TorchLearner):
-    """Weighs each transition's loss by its importance, and makes its error its new priority."""
-
-    replay: PrioritizedReplay
-
-    def update(self) -> float:
-        rule = self.rule
-        self._set_training(True)
-        slots, weights = self.replay.draw_by_priority(rule.batch_size)
-        batch = self.replay.gather(slots, rule.n_step, rule.gamma, self.device)
-        values, targets = values_and_targets(self.net, self.target, batch, rule)
-        self.replay.set_errors(slots, (values.detach() - targets).cpu().numpy())
-        losses = LOSSES[rule.loss](values, targets, reduction="none")
-        return self._descend((losses * torch.as_tensor(weights, device=self.device)).mean())

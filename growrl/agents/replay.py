@@ -14,6 +14,17 @@ _BYTES_BESIDE_A_FRAME = 8
 _ARRAYS = ("frames", "actions", "rewards", "flags", "depths")
 
 
+class Transitions(NamedTuple):
+    """A batch as slots of the replay, which any learner can read. All are (batch,)."""
+
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    actions: NDArray[np.int64]
+    returns: NDArray[np.float32]
+    discounts: NDArray[np.float32]
+    weights: NDArray[np.float32]  # of the losses
+
+
 class Batch(NamedTuple):
     """Transitions whose targets are `returns + discounts * value(next_inputs)`."""
 
@@ -87,16 +98,22 @@ class Replay:
             self.depths[self.newest] = min(self.depths[slot] + 1, self.stack - 1)
         self._write(observation)
 
+    def draw(self, size: int, n_step: int = 1, gamma: float = 0.99) -> Transitions:
+        """`size` transitions to learn from, drawn uniformly with replacement."""
+        if self.flags[self.newest - 1] == OPEN and not self.flags.any():
+            raise GrowrlError("The replay holds no transition yet. Add one before sampling.")
+        self.draws += 1
+        starts = draw(self.flags, self.filled, self.seed, self.draws - 1, size)
+        return self.follow(starts, n_step, gamma)
+
+    def set_errors(self, slots: NDArray[np.int64], errors: NDArray[Any]) -> None:
+        """Hear the errors of the transitions that were drawn. Only priorities need them."""
+
     def sample(
         self, size: int, n_step: int = 1, gamma: float = 0.99, device: torch.device | None = None
     ) -> Batch:
-        """`size` transitions, drawn uniformly with replacement."""
-        if self.flags[self.newest - 1] == OPEN and not self.flags.any():
-            raise GrowrlError("The replay holds no transition yet. Add one before sampling.")
-        starts = np.empty(size, np.int64)
-        draw(self.flags, self.filled, self.seed, self.draws, starts)
-        self.draws += 1
-        return self.gather(starts, n_step, gamma, device)
+        """`size` transitions as tensors, drawn uniformly even from a prioritised replay."""
+        return self.gather(Replay.draw(self, size, n_step, gamma), device)
 
     def shuffled(self) -> NDArray[np.int64]:
         """The slot of every transition, in a new order each time."""
@@ -104,15 +121,14 @@ class Replay:
         dice = np.random.default_rng([self.seed, self.draws])
         return dice.permutation(np.flatnonzero(self.flags != OPEN))
 
-    def gather(
-        self, starts: NDArray[np.int64], n_step: int, gamma: float, device: torch.device | None
-    ) -> Batch:
+    def follow(self, starts: NDArray[np.int64], n_step: int, gamma: float) -> Transitions:
         """The transitions of up to `n_step` steps that begin in the slots `starts`."""
-        ends = np.empty_like(starts)
-        returns, discounts = np.empty((2, len(starts)), np.float32)
-        follow(self.flags, self.rewards, n_step, gamma, starts, ends, returns, discounts)
-        actions = self.actions[starts].astype(np.int64)
-        arrays = self.observations(starts), actions, returns, discounts, self.observations(ends)
+        ends, *rest = follow(self.flags, self.actions, self.rewards, n_step, gamma, starts)
+        return Transitions(starts, ends, *rest)
+
+    def gather(self, batch: Transitions, device: torch.device | None) -> Batch:
+        inputs, next_inputs = self.observations(batch.starts), self.observations(batch.ends)
+        arrays = inputs, batch.actions, batch.returns, batch.discounts, next_inputs
         return Batch(*(torch.as_tensor(array, device=device) for array in arrays))
 
     def observations(self, slots: NDArray[np.int64]) -> NDArray[Any]:
@@ -129,7 +145,6 @@ class Replay:
         return {**arrays, "newest": self.newest, "draws": self.draws}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore in place: a compiled learner keeps references to the arrays."""
         self.filled, self.newest, self.draws = len(state["flags"]), state["newest"], state["draws"]
         for name in _ARRAYS:
             getattr(self, name)[: self.filled] = state[name]

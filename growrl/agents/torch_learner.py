@@ -1,15 +1,16 @@
 """The learner in plain PyTorch: the definition of right, for any network and device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
-from growrl.agents.learner import UpdateRule
-from growrl.agents.replay import Batch, Replay
+from growrl.agents.learner import Learner, UpdateRule
+from growrl.agents.replay import Batch, Transitions
 from growrl.surgery.analysis.calling import action_values
 
 LOSSES: dict[str, Callable[..., torch.Tensor]] = {
@@ -51,45 +52,23 @@ def _values(net: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
     return action_values(net, net(inputs))  # (batch, actions)
 
 
-class TorchLearner:
-    """See `growrl.agents.learner.Learner`. It works on the torch objects themselves."""
+class TorchLearner(Learner):
+    """It works on the torch objects themselves."""
 
-    def __init__(
-        self,
-        net: nn.Module,
-        target: nn.Module | None,
-        optimizer: torch.optim.Optimizer,
-        replay: Replay,
-        rule: UpdateRule,
-    ) -> None:
-        self.net, self.target, self.optimizer = net, target, optimizer
-        self.replay, self.rule = replay, rule
-        self.device = next(net.parameters()).device
-        self.load()
+    def act(self, observation: NDArray[Any], noisy: bool = False) -> int:
+        self._set_training(noisy)
+        return greedy_action(self.net, self._device, observation)
 
-    def act(self, observation: NDArray[Any]) -> int:
-        self._set_training(False)
-        return greedy_action(self.net, self.device, observation)
-
-    def act_with_noise(self, observation: NDArray[Any]) -> int:
-        """The greedy action in train mode, in which noisy layers explore."""
+    def learn(self, batch: Transitions) -> tuple[float, NDArray[np.float32]]:
         self._set_training(True)
-        return greedy_action(self.net, self.device, observation)
-
-    def update(self) -> float:
-        rule = self.rule
-        return self._learn(
-            self.replay.sample(rule.batch_size, rule.n_step, rule.gamma, self.device)
-        )
-
-    def sweep(self, passes: int) -> Iterator[float]:
-        """Learn from every transition in the replay `passes` times. Yields each batch's loss."""
-        rule = self.rule
-        for _ in range(passes):
-            slots = self.replay.shuffled()
-            for first in range(0, len(slots), rule.batch_size):
-                starts = slots[first : first + rule.batch_size]
-                yield self._learn(self.replay.gather(starts, rule.n_step, rule.gamma, self.device))
+        tensors = self.replay.gather(batch, self._device)
+        values, targets = values_and_targets(self.net, self.target, tensors, self.rule)
+        losses = LOSSES[self.rule.loss](values, targets, reduction="none")
+        loss = (losses * torch.as_tensor(batch.weights, device=self._device)).mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss.item(), (values.detach() - targets).float().cpu().numpy()
 
     def update_target(self, tau: float) -> None:
         for mine, theirs in self._pairs:
@@ -107,20 +86,11 @@ class TorchLearner:
         self._set_training(True)
 
     def load(self) -> None:
+        self._device = next(self.net.parameters()).device
         self._pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         if self.target is not None:
             online = self.net.state_dict()
             self._pairs = [(mine, online[name]) for name, mine in self.target.state_dict().items()]
-
-    def _learn(self, batch: Batch) -> float:
-        self._set_training(True)
-        return self._descend(td_loss(self.net, self.target, batch, self.rule))
-
-    def _descend(self, loss: torch.Tensor) -> float:
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return loss.item()
 
     def _set_training(self, training: bool) -> None:
         if self.net.training != training:

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from growrl import surgery
 from growrl.agents.environments import dimensions
-from growrl.agents.episodes import EpisodeStream
+from growrl.agents.episodes import EpisodeStream, gather
 from growrl.agents.evaluation import Act, Evaluation, evaluate
 from growrl.agents.factory import require_memory
+from growrl.agents.fused import compile_distillation, greedy_actor
 from growrl.agents.seeds import EpisodeSeeds, part_seed
-from growrl.agents.teaching import Classroom, gather
 from growrl.compression.settings import CompressionSettings
 from growrl.compression.sources import read_teacher
 from growrl.compression.students import Shape, build_student, shapes_within
@@ -31,6 +32,7 @@ from growrl.runs.wording import format_return
 
 _REFINED = 2
 _FIRST_RATE, _REFINING_RATE = 1.6e-2, 8e-3
+_VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ def compress(
         isolated_torch(Settings(env=protocol.env, seed=seed)),
         closing(protocol.make_environment()) as env,
     ):
-        actions, example = dimensions(env)[2], torch.tensor(env.reset(seed=0)[0][None])
+        observation, dtype, actions = dimensions(env)
+        example = torch.tensor(env.reset(seed=0)[0][None])
         own_frames = settings.frames // 5
         frames = settings.frames + settings.rounds * _REFINED * own_frames
         require_memory(3 * frames * example.nbytes, f"frames: {frames:,} states", "Give fewer.")
@@ -108,22 +111,34 @@ def compress(
             return seen[-1]
 
         validated(None, 0, teacher.net, teacher.act)
-        room = Classroom(teacher.net, settings.temperature, seed)
-        room.add(gather(teacher.act, stream, actions, settings.frames, dice))
+        states = [torch.from_numpy(gather(teacher.act, stream, actions, settings.frames, dice))]
         nets = {s: build_student(s, example, actions, part_seed(seed, str(s))) for s in shapes}
         acts: dict[Shape, Act] = {}
-        played = settings.frames
+        seeder = np.random.default_rng(seed)
         for number in range(settings.rounds + 1):
             if number:
                 shapes = [c.shape for c in _ranked(seen[1:])[:_REFINED] if c.shape]
                 for shape in shapes:
-                    room.add(gather(acts[shape], stream, actions, own_frames, dice))
-                played += len(shapes) * own_frames
+                    met = gather(acts[shape], stream, actions, own_frames, dice)
+                    states.append(torch.from_numpy(met))
+            with torch.no_grad():
+                values = torch.cat([teacher.net(part) for part in torch.cat(states).split(512)])
             for shape in shapes:
-                rate = _REFINING_RATE if number else _FIRST_RATE
-                acts[shape] = room.teach(nets[shape], settings.steps, rate)
+                compile_distillation(nets[shape])
+                surgery.distill(
+                    nets[shape],
+                    values,
+                    states,
+                    steps=settings.steps,
+                    learning_rate=_REFINING_RATE if number else _FIRST_RATE,
+                    temperature=settings.temperature,
+                    value_weight=_VALUE_WEIGHT,
+                    seed=int(seeder.integers(2**31)),
+                )
+                acts[shape] = greedy_actor(nets[shape], observation, dtype)
                 validated(shape, number, nets[shape], acts[shape])
 
+        played = sum(map(len, states))
         students, checked = _ranked(seen[1:]), sum(c.validation.frames for c in seen)
         info = {"compression": {"frames": played, "validation_frames": checked, "seed": seed}}
         student_test = export_and_test(students[0].net, path, teacher.info | info, env, protocol)

@@ -31,8 +31,6 @@ from growrl.kernels.vectors import (
     where,
 )
 
-_network = Network.at
-
 
 @tiled
 def _differentiate(size: int) -> Callable[..., None]:
@@ -169,9 +167,8 @@ def _step_weights(layer: Layer, matrix: Floats) -> None:
                 step(layer.tensors[segment], row, count, gradients, nonzero)
 
 
-def descend(address: int) -> None:
+def descend(net: Network) -> None:
     """Take one optimizer step, given the errors of the last layer after a forward pass."""
-    net = _network(address)
     begin_step(net)
     for index in range(net.depth - 1, -1, -1):
         layer = net.layers[index]

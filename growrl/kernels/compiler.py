@@ -6,7 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from llvmlite import ir
 from numba import cfunc, njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,11 +44,12 @@ def entry(function: Function) -> Function:
 
 @functools.cache
 def routine(function: Callable[..., None]) -> Any:
-    """Compile a function of integers now, for kernels to call through the result's `address`.
+    """Compile a function of structs and integers now, for kernels to `call` at its `address`.
 
     Numba optimizes a kernel again inside each of its callers. A routine is compiled only once.
     """
-    signature = types.void(*[types.int64] * function.__code__.co_argcount)
+    kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
+    signature = types.void(*(getattr(kind, "numba_type", types.int64) for kind in kinds))
     return _cached(functools.partial(cfunc, signature, error_model="numpy"), function)
 
 
@@ -85,3 +88,11 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Primitive]:
         return cast(Primitive, intrinsic(resolve))
 
     return define
+
+
+@primitive(types.void)
+def call(builder: Any, address: Any, arguments: Any) -> None:
+    """Call the routine at `address` with a tuple of arguments."""
+    values = cgutils.unpack_tuple(builder, arguments)
+    kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    builder.call(builder.inttoptr(address, kind.as_pointer()), values)

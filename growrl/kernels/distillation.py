@@ -1,19 +1,21 @@
 """Supervised steps on a fixed set of states, through the same passes as Q-learning."""
 
-from growrl.kernels.compiler import entry, inlined
+import numpy as np
+from numpy.typing import NDArray
+
+from growrl.kernels.compiler import call, entry, inlined
 from growrl.kernels.inputs import gather_inputs
-from growrl.kernels.layout import DistillData, Network
-from growrl.kernels.passes import ONLINE, descend, forward
+from growrl.kernels.layout import ONLINE, Network
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import LANES, clear, exp, load, shift, store
 
-_network, _data = Network.at, DistillData.at
+_network = Network.at
 
 
 @inlined
-def _cross_entropy(logits: Floats, best: int, policy: Floats, errors: Floats, count: int) -> None:
+def _cross_entropy(logits: Floats, best: int, policy: NDArray[np.float32], errors: Floats) -> None:
     """The gradient of one state's loss goes to `errors`, whose padding is left dirty."""
-    highest = logits[best]
+    highest, count = logits[best], len(policy)
     for column in range(0, count, LANES):
         store(errors, column, exp(load(logits, column) - highest))
     total = 0.0
@@ -25,27 +27,35 @@ def _cross_entropy(logits: Floats, best: int, policy: Floats, errors: Floats, co
 
 
 @entry
-def train(address: int, data_address: int, first: int, last: int) -> None:
-    """Take steps `first` to `last` of a distillation."""
-    net, data = _network(address), _data(data_address)
-    head, actions, size = net.layers[net.depth - 1], net.actions, data.batch_size
-    for step in range(first, last):
-        rows = shift(data.rows, step * size)
-        gather_inputs(net, data.frames, rows, size)
-        forward(net, ONLINE, size)
+def train(
+    address: int,
+    data: tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]],
+    level_weight: float,
+    batches: NDArray[np.int64],
+    rates: NDArray[np.float64],
+) -> None:
+    """Take a step at each of `rates`, on the states that the same row of `batches` lists.
+
+    `data` has each state's frame, its teacher's probabilities, and the target for its mean output.
+    """
+    net, (frames, policy, levels) = _network(address), data
+    head, actions, size = net.layers[net.depth - 1], net.actions, batches.shape[1]
+    for step in range(len(rates)):
+        rows = batches[step]
+        gather_inputs(net, frames, rows)
+        call(net.forward, (net, ONLINE, size))
         for sample in range(size):
             outputs = shift(head.output.values, sample * head.width)
             errors = shift(head.output.errors, sample * head.width)
-            policy = shift(data.policy, rows[sample] * actions)
-            _cross_entropy(outputs, net.chosen[sample], policy, errors, actions)
+            _cross_entropy(outputs, net.chosen[sample], policy[rows[sample]], errors)
             pull = 0.0
             for action in range(actions):
                 pull += outputs[action]
-            pull = pull / actions - data.levels[rows[sample]]
-            pull *= 2 * data.level_weight / actions
+            pull = pull / actions - levels[rows[sample]]
+            pull *= 2 * level_weight / actions
             for action in range(actions):
                 errors[action] = (errors[action] + pull) * (1 / size)
             clear(shift(errors, actions), head.lanes - actions)
         for index in range(net.tensor_count):
-            net.tensors[index].rate = data.rates[step]
-        descend(net)
+            net.tensors[index].rate = rates[step]
+        call(net.descend, (net,))

@@ -27,8 +27,6 @@ from growrl.kernels.vectors import (
     where,
 )
 
-_network = Network.at
-
 
 @tiled
 def _multiply(size: int) -> Callable[..., None]:
@@ -115,12 +113,11 @@ def _mark_active(layer: Layer) -> None:
             store_bits(bits, row * words * WORD + column, active)
 
 
-def forward(address: int, target: int, samples: int) -> None:
+def forward(net: Network, target: int, samples: int) -> None:
     """Compute every layer of the online or `target` network, and the greedy actions, `chosen`.
 
     The batch is the first `samples` of `inputs`, or with 0, the same batch as before.
     """
-    net = _network(address)
     parameters = net.target if target else net.online
     if samples:
         read_inputs(net, samples)

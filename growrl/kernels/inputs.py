@@ -4,15 +4,16 @@ A MinAtar batch has thousands of 3x3 patches but only a few hundred distinct one
 its dendrites and the bottleneck are computed once for each of those.
 """
 
+import numpy as np
+from numpy.typing import NDArray
+
 from growrl.kernels.compiler import inlined, kernel
 from growrl.kernels.layout import KERNEL, QUAD, Network, Patches, Rows
-from growrl.kernels.structs import Bytes, Ints
 from growrl.kernels.vectors import (
     BLOCK,
     LANES,
     WORD,
     absolute,
-    copy,
     cut_lines,
     equal_to,
     fill,
@@ -115,14 +116,14 @@ def read_inputs(net: Network, samples: int) -> None:
 
 
 @kernel
-def gather_inputs(net: Network, frames: Bytes, slots: Ints, samples: int) -> None:
+def gather_inputs(net: Network, frames: NDArray[np.uint8], slots: NDArray[np.int64]) -> None:
     """Copy rows `slots` of `frames` to `net.inputs`."""
-    size = net.frame_bytes
-    for sample in range(samples):
-        frame = shift(frames, slots[sample] * size)
+    for sample, slot in enumerate(slots):
+        octets = shift(net.inputs, sample * net.input_bytes)
         if net.octets:
             rows = net.layers[0].source
             for cell in range(net.cells):
-                rows.values[sample * rows.stride + cell] = frame[cell]
+                rows.values[sample * rows.stride + cell] = frames[slot, cell]
         else:
-            copy(shift(net.inputs, sample * net.input_bytes), frame, size)
+            for octet in range(frames.shape[1]):
+                octets[octet] = frames[slot, octet]

@@ -9,13 +9,12 @@ vectors.
 
 from typing import Annotated, Any
 
-import numpy as np
-
 from growrl.kernels.structs import Bytes, Floats, Indices, Ints, Struct
 
 ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
 SIGMOID, TANH, RELU, SOFTSIGN = range(4)
 RMSPROP, CENTRED_RMSPROP, ADAM = range(3)
+ONLINE, TARGET = range(2)
 WEIGHT, BIAS, GATE, LINKS = range(4)
 KERNEL = 3  # the side of a patch
 MAX_PLANES = 32 // KERNEL  # a line of a patch is 32 bits at most
@@ -110,7 +109,7 @@ class Patches(Struct):
 
 
 class Network(Struct):
-    forward: int  # the addresses of the two passes' code
+    forward: int  # the addresses of the two passes' routines
     descend: int
     layers: Annotated[Any, Layer]
     depth: int
@@ -128,38 +127,6 @@ class Network(Struct):
     cells: int  # in an observation
     inputs: Bytes  # (capacity, input_bytes): where a batch's observations go
     input_bytes: int
-    frame_bytes: int  # of a stored observation
     octets: int  # whether stored observations are uint8 numbers
     staged: Bytes  # (cells,): one boolean observation from Python, a byte each
     chosen: Ints  # (capacity,): greedy actions
-
-
-class Batches(Struct):
-    """The replay, the update rule, and one batch of transitions."""
-
-    frames: Bytes
-    actions: Annotated[Any, np.int16]
-    rewards: Floats
-    flags: Bytes
-    slots: int
-    size: int
-    n_step: int
-    gamma: float
-    double_q: int
-    huber: int
-    starts: Ints
-    ends: Ints
-    returns: Floats
-    discounts: Floats
-
-
-class DistillData(Struct):
-    """States with their targets, and the batches and learning rates of some steps on them."""
-
-    frames: Bytes  # (states, frame_bytes)
-    policy: Floats  # (states, actions): the teacher's probabilities
-    levels: Floats  # (states,): targets for the mean output
-    level_weight: float
-    batch_size: int
-    rows: Ints  # (steps, batch_size)
-    rates: Annotated[Any, np.float64]  # (steps,)

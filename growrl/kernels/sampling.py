@@ -1,5 +1,7 @@
 """Drawing n-step transitions from the replay ring. Both learners sample through this function."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -21,19 +23,19 @@ def _mix(value: np.uint64) -> np.uint64:
 @njit(cache=True)
 def follow(
     flags: NDArray[np.uint8],
+    actions: NDArray[np.int16],
     rewards: NDArray[np.float32],
     n_step: int,
     gamma: float,
     starts: NDArray[np.int64],
-    ends: NDArray[np.int64],
-    returns: NDArray[np.float32],
-    discounts: NDArray[np.float32],
-) -> None:
-    """Walk up to `n_step` steps from each of `starts`, and fill the other three (batch,) arrays.
+) -> tuple[NDArray[Any], ...]:
+    """Walk up to `n_step` steps from each of `starts`, for the other fields of `Transitions`.
 
     The target of row i is `returns[i] + discounts[i] * value(slot ends[i])`. After a terminal step
     the discount is zero and `ends[i]` is the start itself. A walk stops early at an open slot.
     """
+    ends, taken = np.empty((2, len(starts)), np.int64)
+    returns, discounts, weights = np.ones((3, len(starts)), np.float32)
     for row in range(len(starts)):
         slot, total, discount = starts[row], 0.0, 1.0
         for _ in range(n_step):
@@ -45,23 +47,26 @@ def follow(
             slot = slot + 1 if slot + 1 < len(flags) else 0
             if flags[slot] == OPEN:
                 break
-        ends[row], returns[row], discounts[row] = slot, total, discount
+        ends[row], taken[row] = slot, actions[starts[row]]
+        returns[row], discounts[row] = total, discount
+    return ends, taken, returns, discounts, weights
 
 
 @njit(cache=True)
 def draw(
-    flags: NDArray[np.uint8], filled: int, seed: int, counter: int, starts: NDArray[np.int64]
-) -> None:
-    """Fill `starts` with uniform draws from the first `filled` slots that are not open.
+    flags: NDArray[np.uint8], filled: int, seed: int, counter: int, size: int
+) -> NDArray[np.int64]:
+    """`size` uniform draws from the first `filled` slots that are not open.
 
     The result depends on `seed` and `counter` alone, so there is no generator to checkpoint. At
     least one such slot must exist.
     """
     state = _mix(_mix(np.uint64(seed)) + np.uint64(counter))
-    row = 0
-    while row < len(starts):
+    starts, row = np.empty(size, np.int64), 0
+    while row < size:
         state += np.uint64(0x9E3779B97F4A7C15)
         slot = np.int64(_mix(state) % np.uint64(filled))
         if flags[slot] != OPEN:
             starts[row] = slot
             row += 1
+    return starts

@@ -137,11 +137,6 @@ def clear(builder: Any, pointer: Any, floats: Any) -> None:
     cgutils.memset(builder, pointer, builder.mul(floats, _I64(4)), 0)
 
 
-@primitive(types.void)
-def copy(builder: Any, destination: Any, source: Any, size: Any) -> None:
-    cgutils.raw_memcpy(builder, destination, source, size, 1)
-
-
 @primitive(1)
 def fma(builder: Any, factor: Any, vector: Any, addend: Any) -> Any:
     """`factor * vector + addend`, in one instruction where there is one."""

@@ -10,15 +10,15 @@ from torch import nn
 
 from growrl.agents.agent import Agent
 from growrl.agents.atari import is_atari
-from growrl.agents.dqn import DqnAgent, Pace, Variations
+from growrl.agents.dqn import DqnAgent, Pace
 from growrl.agents.environments import Environment, dimensions, make_environment
 from growrl.agents.episodes import EpisodeStream
 from growrl.agents.factory import require_memory
 from growrl.agents.fused import AutoLearner, FusedLearner, skip_reason
-from growrl.agents.learner import Learner, UpdateRule
+from growrl.agents.learner import UpdateRule
 from growrl.agents.ppo import PpoAgent
 from growrl.agents.ppo_loss import Experience, PpoRule, ppo_loss
-from growrl.agents.prioritized import PrioritizedLearner, PrioritizedReplay
+from growrl.agents.prioritized import PrioritizedReplay
 from growrl.agents.ramps import Ramp
 from growrl.agents.replay import Batch, Replay, replay_bytes
 from growrl.agents.rewards import RewardScale
@@ -73,21 +73,9 @@ class Dqn:
         if torch_only or replay.stack > 1:
             problem = f"it does not cover {torch_only[0] if torch_only else 'stacked frames'}"
         backend = _backend(settings, problem)
-        arguments = self._net, self._target, optimizer, replay, self._rule
-        learner: Learner
-        variations = Variations(
-            reward_scale=RewardScale() if settings.standardize_rewards else None
-        )
-        if backend.name == "fused":
-            learner = (FusedLearner if settings.backend == "fused" else AutoLearner)(*arguments)
-        else:
-            plain = learner = (PrioritizedLearner if settings.prioritized else TorchLearner)(
-                *arguments
-            )
-            if settings.noisy:
-                variations.behave = plain.act_with_noise
-            if settings.passes:
-                variations.after_episode = lambda: plain.sweep(settings.passes)
+        compiled = FusedLearner if settings.backend == "fused" else AutoLearner
+        kind = compiled if backend.name == "fused" else TorchLearner
+        learner = kind(self._net, self._target, optimizer, replay, self._rule)
         start = settings.learning_starts
         pace = Pace(
             learning_starts=start,
@@ -98,19 +86,13 @@ class Dqn:
                 settings, settings.epsilon_start, settings.epsilon_end, settings.epsilon_frames
             ),
             rate_factor=_decay(settings),
+            passes=settings.passes,
+            noisy=settings.noisy,
         )
         stream = EpisodeStream(_training_env(settings)(), EpisodeSeeds(settings.seed, "training"))
-        agent = DqnAgent(
-            stream,
-            self._actions,
-            replay,
-            learner,
-            pace,
-            lambda: optimizer.param_groups[0]["lr"],
-            part_seed(settings.seed, "exploration"),
-            variations,
-        )
-        return agent, backend
+        scale = RewardScale() if settings.standardize_rewards else None
+        seed = part_seed(settings.seed, "exploration")
+        return DqnAgent(stream, self._actions, learner, pace, seed, scale), backend
 
 
 class Ppo:

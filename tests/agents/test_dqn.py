@@ -82,7 +82,7 @@ def make_agent():
     learner.calls = []
     stream = EpisodeStream(make_environment("CartPole-v1"), EpisodeSeeds(0, "training"))
     pace = Pace(100, 50, 2, 0.5, Ramp(1, 0, 100, 200), Ramp(1, 0.5, 100, 200))
-    return DqnAgent(stream, 2, replay, learner, pace, lambda: optimizer.param_groups[0]["lr"], 0)
+    return DqnAgent(stream, 2, learner, pace, 0)
 
 
 def test_the_loop_keeps_its_pace():

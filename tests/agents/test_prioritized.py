@@ -5,7 +5,8 @@ from scipy import stats
 from torch import nn
 
 from growrl.agents.learner import UpdateRule
-from growrl.agents.prioritized import PrioritizedLearner, PrioritizedReplay
+from growrl.agents.prioritized import PrioritizedReplay
+from growrl.agents.torch_learner import TorchLearner
 from growrl.kernels.sum_tree import find_leaves, set_leaves
 
 
@@ -22,7 +23,7 @@ def filled(steps, capacity=20, importance=1.0):
 def test_frequencies_match_the_priorities():
     replay, errors = filled(20), np.arange(1.0, 21) ** 2
     replay.set_errors(np.arange(20), -errors)
-    slots = np.concatenate([replay.draw_by_priority(1)[0] for _ in range(5000)])
+    slots = np.concatenate([replay.draw(1)[0] for _ in range(5000)])
     expected = np.sqrt(errors) / np.sqrt(errors).sum() * len(slots)
     assert stats.chisquare(np.bincount(slots), expected).pvalue > 0.01
 
@@ -30,7 +31,7 @@ def test_frequencies_match_the_priorities():
 def test_weights_undo_the_priorities_by_hand():
     replay = filled(2, importance=0.5)
     replay.set_errors(np.arange(2), np.array([1.0, 256.0]))
-    slots, weights = replay.draw_by_priority(17)
+    slots, *_, weights = replay.draw(17)
     assert slots.tolist() == [0] + [1] * 16
     assert weights.tolist() == pytest.approx([1] + [0.25] * 16)
 
@@ -39,7 +40,7 @@ def test_a_new_transition_gets_the_largest_priority_and_an_overwritten_one_none(
     replay = filled(2, capacity=2)
     replay.set_errors(np.arange(2), np.array([9.0, 1.0]))
     replay.add(0, 0.0, np.ones(1), False)
-    assert np.bincount(replay.draw_by_priority(400)[0]).tolist() == [0, 100, 300]
+    assert np.bincount(replay.draw(400)[0]).tolist() == [0, 100, 300]
 
 
 def test_rounding_never_reaches_an_empty_leaf():
@@ -53,6 +54,6 @@ def test_the_learner_weighs_losses_and_reports_errors():
     net.weight.data.fill_(4.0)  # errors of 0 and 4, from the observations 0 and 1
     replay.set_errors(np.arange(2), np.array([1.0, 9.0]))
     rule = UpdateRule(batch_size=4, gamma=0.0, loss="mse")
-    learner = PrioritizedLearner(net, None, torch.optim.SGD(net.parameters()), replay, rule)
+    learner = TorchLearner(net, None, torch.optim.SGD(net.parameters()), replay, rule)
     assert learner.update() == pytest.approx((0 + 3 * 16 / 3) / 4)
     assert replay.state_dict()["priorities"][0].tolist() == pytest.approx([1e-3, 2, 0])

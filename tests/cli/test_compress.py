@@ -6,10 +6,9 @@ import torch
 
 import growrl
 from growrl.agents.environments import dimensions, make_environment
-from growrl.agents.episodes import EpisodeStream
+from growrl.agents.episodes import EpisodeStream, gather
 from growrl.agents.factory import build_network
 from growrl.agents.seeds import EpisodeSeeds
-from growrl.agents.teaching import gather
 from growrl.cli import main
 from growrl.compression.students import build_student, shapes_within
 from growrl.runs.scoring import evaluate

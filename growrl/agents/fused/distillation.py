@@ -8,7 +8,6 @@ from growrl import surgery
 from growrl.agents.fused.coverage import layers_of, skip_reason
 from growrl.agents.fused.packing import PackedNetwork
 from growrl.kernels import distillation
-from growrl.kernels.layout import DistillData
 from growrl.surgery.analysis.state import wrapping_of
 from growrl.surgery.distillation.objective import DistillConfig, Objective, rescaled
 
@@ -46,18 +45,11 @@ def descend(
         frames = np.packbits(frames, axis=1, bitorder="little")
     rows = torch.randint(len(states), (config.steps, config.batch_size), generator=generator)
     policy = objective.policy.masked_fill(objective.policy < _NEGLIGIBLE_PROBABILITY, 0)
-    data = DistillData(
-        frames=np.ascontiguousarray(frames).view(np.uint8),
-        policy=policy.contiguous().numpy(),
-        levels=objective.levels.numpy(),
-        level_weight=config.value_weight,
-        batch_size=config.batch_size,
-        rows=rows.numpy(),
-        rates=np.array(config.rates()),
-    )
+    frames, rates = np.ascontiguousarray(frames).view(np.uint8), np.array(config.rates())
+    data = frames, policy.contiguous().numpy(), objective.levels.numpy()
     for first in range(0, config.steps, _STEPS_AT_ONCE):
-        last = min(first + _STEPS_AT_ONCE, config.steps)
-        distillation.train(packed.record.address, data.address, first, last)
+        steps, weight = slice(first, first + _STEPS_AT_ONCE), float(config.value_weight)
+        distillation.train(packed.record.address, data, weight, rows[steps].numpy(), rates[steps])
     packed.store()
     _rescale(head, mean, spread, config.temperature)
     return True

@@ -58,7 +58,6 @@ def lay_out(
         boolean=boolean,
         octets=dtype == np.uint8,
         cells=cells,
-        frame_bytes=-(-cells // 8) if boolean else cells * dtype.itemsize,
         staged=aligned(cells, np.uint8),
     )
     positions = (shape[0] - KERNEL + 1) * (shape[1] - KERNEL + 1) if convolutional else 1

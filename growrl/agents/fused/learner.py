@@ -12,69 +12,29 @@ from torch import nn
 from growrl.agents.evaluation import Act
 from growrl.agents.fused.coverage import skip_reason
 from growrl.agents.fused.packing import PackedNetwork
-from growrl.agents.learner import Learner, UpdateRule
-from growrl.agents.replay import Replay
+from growrl.agents.learner import Learner
+from growrl.agents.replay import Transitions
 from growrl.agents.torch_learner import TorchLearner, greedy_action
 from growrl.errors import GrowrlError
 from growrl.kernels import dqn
-from growrl.kernels.layout import Batches
-from growrl.kernels.sampling import OPEN
 
 
-class FusedLearner:
-    """See `growrl.agents.learner.Learner`. It trains a packed copy of the torch objects."""
+class FusedLearner(Learner):
+    """It trains a packed copy of the torch objects."""
 
-    def __init__(
-        self,
-        net: nn.Module,
-        target: nn.Module | None,
-        optimizer: torch.optim.Optimizer,
-        replay: Replay,
-        rule: UpdateRule,
-    ) -> None:
-        self.net, self.target, self.optimizer = net, target, optimizer
-        self.replay, self.rule = replay, rule
-        if replay.stack > 1:
-            raise GrowrlError(
-                "The fused backend cannot read stacked frames. Use the torch backend."
-            )
-        size = rule.batch_size
-        self._batches = Batches(
-            frames=replay.frames.view(np.uint8),
-            actions=replay.actions,
-            rewards=replay.rewards,
-            flags=replay.flags,
-            slots=len(replay.flags),
-            size=size,
-            n_step=rule.n_step,
-            gamma=rule.gamma,
-            double_q=rule.double_q and target is not None,
-            huber=rule.loss == "huber",
-            starts=np.zeros(size, np.int64),
-            ends=np.zeros(size, np.int64),
-            returns=np.zeros(size, np.float32),
-            discounts=np.zeros(size, np.float32),
-        )
-        self.load()
+    def act(self, observation: NDArray[Any], noisy: bool = False) -> int:
+        return self._packed.act(observation)
 
-    def act(self, observation: NDArray[Any]) -> int:
-        self._staged[...] = observation
-        return dqn.act(self._address)
-
-    def update(self) -> float:
-        replay = self.replay
-        if replay.flags[replay.newest - 1] == OPEN and not replay.flags.any():
-            raise GrowrlError("The replay holds no transition yet. Add one before sampling.")
-        replay.draws += 1
-        return dqn.update(
-            self._address, self._batches.address, replay.filled, replay.seed, replay.draws - 1
-        )
+    def learn(self, batch: Transitions) -> tuple[float, NDArray[np.float32]]:
+        frames, rule = self.replay.frames.view(np.uint8), self.rule
+        double_q, huber = rule.double_q and self.target is not None, rule.loss == "huber"
+        return dqn.update(self._packed.record.address, frames, tuple(batch), double_q, huber)
 
     def update_target(self, tau: float) -> None:
         if self.target is None:
             return
         if tau < 1:
-            dqn.blend_target(self._address, float(tau))
+            dqn.blend_target(self._packed.record.address, float(tau))
         else:
             self._packed.target[:] = self._packed.online
 
@@ -85,13 +45,14 @@ class FusedLearner:
         self._packed.store()
 
     def load(self) -> None:
+        if self.replay.stack > 1:
+            raise GrowrlError("The fused backend cannot read stacked frames. Use the torch one.")
         shape, dtype = self.replay.shape, self.replay.dtype
         self._packed = PackedNetwork(
             self.net, self.target, self.optimizer, shape, dtype, self.rule.batch_size
         )
         if (action := self.replay.actions.max()) >= self._packed.record.actions:
             raise GrowrlError(f"The replay holds action {action}, which the network lacks.")
-        self._address, self._staged = self._packed.record.address, self._packed.staged
 
 
 class AutoLearner:
@@ -120,10 +81,4 @@ def greedy_actor(net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -
     optimizer = torch.optim.Adam(net.parameters())
     if skip_reason(net, optimizer, dtype, "cpu"):
         return partial(greedy_action, net.eval(), torch.device("cpu"))
-    packed = PackedNetwork(net, None, optimizer, shape, dtype, 1)
-
-    def act(observation: NDArray[Any]) -> int:
-        packed.staged[...] = observation
-        return dqn.act(packed.record.address)
-
-    return act
+    return PackedNetwork(net, None, optimizer, shape, dtype, 1).act

@@ -14,7 +14,7 @@ from growrl.agents.fused.geometry import input_order, lay_out, matrix_rows, pack
 from growrl.errors import GrowrlError
 from growrl.kernels.backward import descend
 from growrl.kernels.compiler import routine
-from growrl.kernels.dqn import settle_moments
+from growrl.kernels.dqn import act, settle_moments
 from growrl.kernels.forward import forward
 from growrl.kernels.layout import (
     ADAM,
@@ -55,7 +55,8 @@ class _Block:
         """(rows, outputs) of `array`, which begins at this block's start."""
         outputs = self.parameter.shape[-1 if self.order is None else 0]
         rows, width = self.parameter.numel() // outputs, self.layer.width
-        return np.ndarray((rows, outputs), array.dtype, array, strides=_strides(array, width))
+        strides = width * array.itemsize, array.itemsize
+        return np.ndarray((rows, outputs), array.dtype, array, strides=strides)
 
     def pack(self, tensor: torch.Tensor, array: NDArray[Any]) -> None:
         values, view = tensor.detach().numpy(), self.view(array)
@@ -75,10 +76,6 @@ class _Block:
         with torch.no_grad():
             kept = weights if self.mask is None else weights.where(self.mask, self.parameter)
             self.parameter.copy_(kept)
-
-
-def _strides(array: NDArray[Any], width: int) -> tuple[int, int]:
-    return width * array.itemsize, array.itemsize
 
 
 def _blocks(net: nn.Module, layers: list[Layer], shape: tuple[int, ...]) -> Iterator[_Block]:
@@ -122,7 +119,7 @@ class PackedNetwork:
         self._optimizer = optimizer
         self.record = record = lay_out(layers_of(net), shape, dtype, capacity)
         staged = record.staged.view(np.bool_) if record.boolean else record.inputs[0].view("f4")
-        self.staged = staged[: record.cells].reshape(shape)  # where acting reads its observation
+        self._staged = staged[: record.cells].reshape(shape)  # where acting reads its observation
         layers = record.layers
         self.online, self.target, self._means, self._squares = aligned((4, record.size))
         if target is None:
@@ -152,6 +149,11 @@ class PackedNetwork:
             layer.tensors = [own.get(slot, still) for slot in range(4 * (1 + layer.dendrites))]
             layer.propagates = trains_below
             trains_below = trains_below or bool(own)
+
+    def act(self, observation: NDArray[Any]) -> int:
+        """The greedy action."""
+        self._staged[...] = observation
+        return act(self.record.address)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self._optimizer.param_groups:

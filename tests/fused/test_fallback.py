@@ -1,0 +1,54 @@
+"""A run leaves the compiled learner for as long as a plug-in has added what it does not cover."""
+
+import warnings
+
+import pytest
+
+import growrl
+from examples.own_dendrite import LowRankGate
+from growrl.agents.fused import AutoLearner, FusedLearner
+from growrl.errors import InterruptedWorkError
+from growrl.runs import launch
+from growrl.runs.folder import RunFolder
+from growrl.runs.history import read_events
+from tests.fused.helpers import Case, build, observations
+from tests.runs.helpers import Listener, outcome, tiny
+
+
+def test_the_learner_that_takes_over_also_acts_and_hands_back():
+    case = Case(target=False)
+    learner = build(AutoLearner, case)
+    plain = growrl.surgery.copy_of(learner.net)
+    growrl.add_dendrites(learner.net, ["hidden"], kind=LowRankGate)
+    with pytest.warns(UserWarning, match="torch learner takes over"):
+        learner.load()
+    for action in range(3):
+        learner.net.head.bias.data[action] = 100 * (action + 1)
+        assert learner.act(observations(case, 1)[0]) == action
+    growrl.surgery.adopt(learner.net, plain)
+    learner.load()
+    assert isinstance(learner.update.__self__, FusedLearner)
+
+
+def test_a_run_says_so_in_one_line_and_resumes_bit_for_bit_on_either_side(tmp_path):
+    step = {"step": "dendrites", "kind": "examples.own_dendrite:LowRankGate", "min_gain": 1000}
+    settings = tiny(frames=900, schedule={"plan": [step], "layers": ["hidden"]})
+    settings = settings.replace(schedule=settings.schedule.replace(target_parameters=None))
+    with pytest.warns(UserWarning) as caught:
+        launch.start(settings, tmp_path / "straight")
+    (line,) = (str(warning.message) for warning in caught)
+    assert line.startswith("The torch learner takes over") and "LowRankGate" in line
+    assert "\n" not in line
+
+    frames = {e["kind"]: e["frame"] for e in read_events(RunFolder(tmp_path / "straight"))}
+    grown, undone = frames["restructure"], frames["rollback"]
+    assert grown + 100 < undone < 800
+    path = tmp_path / "stopped"
+    with warnings.catch_warnings(action="ignore"):
+        with pytest.raises(InterruptedWorkError):
+            launch.start(settings, path, Listener(grown - 100))
+        for frame in grown, grown + 100, undone:
+            with pytest.raises(InterruptedWorkError):
+                launch.resume(path, observer=Listener(frame))
+        launch.resume(path)
+    assert outcome(path) == outcome(tmp_path / "straight")
