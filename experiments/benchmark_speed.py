@@ -30,10 +30,9 @@ from growrl.agents.factory import build_network
 from growrl.agents.names import GAMES
 from growrl.runs import launch
 from growrl.runs.assembly import Parts, assemble, isolated_torch
-from growrl.runs.checkpoints import load_newest
+from growrl.runs.checkpoints import load_newest, restore
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import resolve
-from growrl.runs.run import restore
 from growrl.runs.settings import Settings
 
 LARGE, SMALL = "conv:16x128", "conv:4x32"

@@ -18,9 +18,8 @@ from pathlib import Path
 import growrl
 from growrl.files import write_atomically
 from growrl.runs.assembly import assemble, isolated_torch
-from growrl.runs.checkpoints import load_newest
+from growrl.runs.checkpoints import load_newest, restore
 from growrl.runs.folder import RunFolder
-from growrl.runs.run import restore
 from growrl.runs.scoring import Protocol, evaluate, score_actions
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import dump_settings

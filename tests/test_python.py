@@ -59,6 +59,7 @@ def test_train_gives_what_the_command_gives_and_refuses_as_it_does(capsys):
     assert run.summary == json.loads(Path("python/summary.json").read_text())
     for source in (run, run.policy_path, "python"):
         assert growrl.evaluate(source).mean == run.summary["test_return_mean"]
+    assert run.plot()._repr_png_() == Path("python/curves.png").read_bytes()
     assert len(growrl.evaluate(run, episodes=5).returns) == 5
     with pytest.raises(growrl.GrowrlError, match="--overwrite"):
         growrl.train(**SMALL, out=run)

@@ -10,8 +10,8 @@ Purpose = Literal["training", "validation", "test"]
 _RANGE = 2**29  # three ranges stay under 2^31, the most that some environments take
 _FIRST = {"training": 0, "validation": _RANGE, "test": 2 * _RANGE}
 
-# Validation episodes that no run's validations reach: for a play-off, and to judge a finished run.
-PLAYOFF_EPISODE, JUDGING_EPISODE = 2**27, 2**28
+# Validation episodes that no run's validations reach: to re-evaluate, and to judge a finished run.
+REEVALUATION_EPISODE, JUDGING_EPISODE = 2**27, 2**28
 
 
 def part_seed(seed: int, part: str) -> int:

@@ -7,7 +7,7 @@ Run it again to go on, or to add trials after raising tune.trials.
 import argparse
 
 from growrl.cli.parsing import Parser, given_settings
-from growrl.cli.study import add_study_flags
+from growrl.cli.sweep import add_study_flags
 from growrl.cli.tables import print_table
 from growrl.runs.wording import counted
 from growrl.studies.launch import Execution
@@ -21,13 +21,14 @@ def configure(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from growrl.studies.tuning.launch import plan_search, tune
+    from growrl.studies.tuning.launch import tune
+    from growrl.studies.tuning.search import Search
 
     given = given_settings(arguments)
     if not arguments.dry_run:
         tune(arguments.study, out=arguments.out, storage=arguments.storage, **given)
         return
-    search = plan_search(arguments.study, local=Execution(**given).cluster is None)
+    search = Search(arguments.study, local=Execution(**given).cluster is None)
     rows = [[name, str(dimension)] for name, dimension in search.space.dimensions.items()]
     print_table(["setting", "values"], rows, left=2)
     options, seeds = search.spec.tune, search.spec.fresh_seeds

@@ -25,9 +25,9 @@ class CompressionSettings(Options):
     frames: Count = Field(default=150_000, ge=10)
     """Frames that the teacher plays. Each refined student plays a fifth as many in each round."""
     steps: Count = Field(default=20_000, ge=1, le=1_000_000)
-    """Batches of 128 states in a lesson."""
+    """Batches of 128 states in one distillation."""
     rounds: Count = Field(default=3, ge=0, le=100)
-    """Further lessons for the two best students, after each has added states of its own."""
+    """Further distillations of the two best students, after each has added states of its own."""
     temperature: float = Field(default=0.1, gt=0)
     """The teacher's values are divided by this before the softmax."""
     validation_episodes: Count = Field(default=100, ge=2)

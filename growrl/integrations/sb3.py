@@ -1,7 +1,6 @@
 """The tracker on Stable-Baselines3's own DQN, as a callback."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from growrl import surgery
+from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError, missing_extra
 from growrl.options import Count, Options
 from growrl.tracking.schedule import Schedule
@@ -189,9 +189,8 @@ class TrackerCallback(BaseCallback):
 
     def _build_student(self, name: str) -> nn.Module:
         policy = self.model.policy
-        widths = [int(width) for width in re.findall(r"\d+", name)]
-        well_formed = re.fullmatch(r"mlp:[1-9]\d*(x[1-9]\d*)*", name)
-        if not well_formed or len(widths) != len(policy.net_arch):
+        widths = list(parse_network(name).units) if name.startswith("mlp:") else []
+        if not widths or len(widths) != len(policy.net_arch):
             own = "x".join(map(str, policy.net_arch))
             raise GrowrlError(
                 f"Name the student by its hidden widths, as many as in 'mlp:{own}', not {name!r}."

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -36,20 +36,9 @@ class Backend(NamedTuple):
     reason: str
 
 
-class Algorithm(Protocol):
-    """Built from `(settings, net, env)`, where `env` is only looked at."""
-
-    followers: list[nn.Module]
-
-    def batch(self) -> Batch | Experience:
-        """Recent experience, for the tracker's operations."""
-
-    def loss(self, net: nn.Module, batch: Any) -> torch.Tensor: ...
-
-    def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]: ...
-
-
 class Dqn:
+    """`followers`, `batch` and `loss` are for the tracker. `env` is only looked at."""
+
     def __init__(self, settings: Settings, net: nn.Module, env: Environment) -> None:
         self._settings, self._net, self._actions = settings, net, dimensions(env)[2]
         self._target = copy.deepcopy(net).eval() if settings.target_network else None

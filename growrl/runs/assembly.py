@@ -19,7 +19,7 @@ from growrl.agents.fused import compile_distillation
 from growrl.agents.seeds import part_seed
 from growrl.errors import SettingError
 from growrl.plugins import find, name_of
-from growrl.runs.algorithms import Algorithm, Dqn, Ppo
+from growrl.runs.algorithms import Dqn, Ppo
 from growrl.runs.reevaluation import Reevaluation
 from growrl.runs.settings import Settings
 from growrl.surgery.analysis.calling import action_values
@@ -35,7 +35,7 @@ class Parts:
     agent: Agent
     sample_inputs: Callable[[], torch.Tensor]  # recent observations, (batch, *observation)
     validation_env: Environment
-    playoff: Reevaluation
+    reevaluation: Reevaluation
     backend: str
     backend_reason: str
 
@@ -83,8 +83,8 @@ def assemble(settings: Settings) -> Parts:
     net = _wrapped(network(settings.network), example, outputs, settings)
     if settings.backend != "torch":
         compile_distillation(net)
-    algorithm: Algorithm = (Ppo if settings.agent == "ppo" else Dqn)(settings, net, env)
-    playoff = Reevaluation(settings, env)
+    algorithm = Ppo(settings, net, env) if settings.agent == "ppo" else Dqn(settings, net, env)
+    reevaluation = Reevaluation(settings, env)
     tracker = Tracker(
         net,
         settings.schedule,
@@ -95,11 +95,11 @@ def assemble(settings: Settings) -> Parts:
         loss=algorithm.loss,
         seed=part_seed(seed, "tracker"),
         student=network,
-        _referee=playoff.latest_wins,
+        _referee=reevaluation.latest_wins,
     )
     agent, backend = algorithm.agent(tracker.optimizer)
-    playoff.compiled = backend[0] == "fused"  # known only now: the learner needs the tracker
-    return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, playoff, *backend)
+    reevaluation.compiled = backend[0] == "fused"  # known only now: the learner needs the tracker
+    return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, reevaluation, *backend)
 
 
 def _device(settings: Settings) -> torch.device:

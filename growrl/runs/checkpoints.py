@@ -1,11 +1,17 @@
-"""Writing a run's checkpoints, thinning them out, and finding the newest that is whole."""
+"""What a run's checkpoints hold: writing one, finding the newest whole one, and restoring it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from growrl.errors import DamagedFileError, GrowrlError
+from growrl.runs.assembly import Parts
 from growrl.runs.folder import RunFolder
+from growrl.runs.logs import Logs
+from growrl.runs.settings import Settings
 from growrl.runs.toml_files import FORMAT
 from growrl.storage import load_tree, save_tree
 
@@ -13,11 +19,58 @@ _KIND = "checkpoint"
 _KEPT = 2  # the one before the latest stands in if the latest is damaged
 
 
-def save_checkpoint(folder: RunFolder, frame: int, state: dict[str, Any], keep_all: bool) -> None:
-    """Write the checkpoint of `frame`. Older ones go only after it is whole on the disk."""
-    save_tree(folder.checkpoint_at(frame), state, kind=_KIND, version=FORMAT)
-    if not keep_all:
-        folder.thin_checkpoints(_KEPT, up_to=frame)
+@dataclass
+class RunCounters:
+    """The counts that a run carries along."""
+
+    start_parameters: int
+    frame: int = 0  # of the latest checkpoint
+    branched_at: int | None = None
+    smoothed_return: float | None = None
+    validation_return: float | None = None
+    validation_episodes: int = 0
+    validation_frames: int = 0
+    uncharted_returns: list[float] = field(default_factory=list)
+
+    # Wall-clock figures: the only state that differs between two runs of one seed.
+    timed_frames: int = 0
+    training_seconds: float = 0.0
+    validation_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
+
+
+def save_checkpoint(
+    folder: RunFolder, settings: Settings, parts: Parts, counters: RunCounters, logs: Logs
+) -> None:
+    """Write the checkpoint of this frame. Older ones go only after it is whole on the disk."""
+    counters.frame = parts.agent.frame
+    generators = {"cpu": torch.get_rng_state()}  # dropout and the like draw from torch's own
+    if settings.device != "cpu":
+        generators["cuda"] = torch.cuda.get_rng_state(settings.device)
+    state = {
+        "settings": settings.model_dump(mode="json"),
+        "tracker": parts.tracker.state_dict(),
+        "agent": parts.agent.state_dict(),
+        "tally": asdict(counters),
+        "generators": generators,
+        "logs": logs.positions(),
+    }
+    save_tree(folder.checkpoint_at(counters.frame), state, kind=_KIND, version=FORMAT)
+    if not settings.keep_checkpoints:
+        folder.thin_checkpoints(_KEPT, up_to=counters.frame)
+
+
+def restore(
+    parts: Parts, state: Mapping[str, Any], settings: Settings, *, new_plan: bool = False
+) -> RunCounters:
+    """Put `parts` and torch's generators where `save_checkpoint` saw them."""
+    with parts.agent.paused():
+        parts.tracker.load_state_dict(state["tracker"], new_plan=new_plan)
+        parts.agent.load_state_dict(state["agent"])
+    torch.set_rng_state(state["generators"]["cpu"])
+    if "cuda" in state["generators"] and settings.device != "cpu":
+        torch.cuda.set_rng_state(state["generators"]["cuda"], settings.device)
+    return RunCounters(**state["tally"])
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

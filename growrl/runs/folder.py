@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,7 @@ class RunFolder:
         self.policy = path / "policy.safetensors"
         self.checkpoint = path / "checkpoint"
         self.logs: dict[str, Path] = {name: getattr(self, name) for name in _LOGS}
+        self.resuming = f"growrl train --resume {shlex.quote(str(path))}"
 
     def checkpoints(self) -> dict[int, Path]:
         """Checkpoint files by frame, oldest first."""
@@ -130,7 +132,5 @@ def policy_path(source: PathLike) -> Path:
     folder = RunFolder(path)
     if not folder.policy.exists():
         folder.require_run()
-        raise GrowrlError(
-            f"The run in {path} has no policy yet. Finish it with: growrl train --resume '{path}'"
-        )
+        raise GrowrlError(f"The run in {path} has no policy yet. Finish it with: {folder.resuming}")
     return folder.policy

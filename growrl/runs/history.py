@@ -31,25 +31,5 @@ def read_events(folder: RunFolder) -> list[dict[str, Any]]:
         raise _altered(folder.events) from None
 
 
-def training_return(folder: RunFolder, frames: int) -> float | None:
-    """The mean return of the training episodes that ended in the last tenth of `frames`."""
-    ended, returns = read_columns(folder.episodes, "frame", "return")
-    late = returns[ended > 0.9 * frames]
-    return float(late.mean()) if len(late) else None
-
-
-def binned_means(
-    at: NDArray[np.float64], values: NDArray[np.float64], frames: int, bins: int
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The centres of `bins` equal stretches of `frames`, and the mean of the values in each.
-
-    Stretches that hold no value are left out.
-    """
-    counts, edges = np.histogram(at, bins, (0, frames))
-    sums, _ = np.histogram(at, bins, (0, frames), weights=values)
-    centres, used = (edges[1:] + edges[:-1]) / 2, counts > 0
-    return centres[used], sums[used] / counts[used]
-
-
 def _altered(path: Path) -> GrowrlError:
     return GrowrlError(f"{path} is not as the run wrote it. Put the original back, or delete it.")

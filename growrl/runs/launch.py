@@ -16,14 +16,13 @@ from growrl.agents.layers import as_policy
 from growrl.errors import GrowrlError, PluginError, SettingError, StoppedByPluginError, StoppedError
 from growrl.plugins import name_of
 from growrl.runs.assembly import assemble, isolated_torch
-from growrl.runs.checkpoints import load_checkpoint, load_newest
+from growrl.runs.checkpoints import RunCounters, load_checkpoint, load_newest, restore
 from growrl.runs.continuation import branched_settings, resumed_settings, stored_settings
-from growrl.runs.counters import RunCounters
 from growrl.runs.folder import RunFolder
 from growrl.runs.logs import rewind_logs
 from growrl.runs.observer import Observer
 from growrl.runs.recipes import merge
-from growrl.runs.run import Run, budget_flag, restore
+from growrl.runs.run import Run, budget_flag
 from growrl.runs.settings import Settings
 
 _SILENT = Observer()
@@ -123,8 +122,7 @@ def _claimed(folder: RunFolder, overwrite: bool) -> Iterator[None]:
 @contextmanager
 def _explained(folder: RunFolder) -> Iterator[None]:
     """Turn whatever ends a run early into a message that says what is safe and how to go on."""
-    path = shlex.quote(str(folder.path))
-    again = f"growrl train --resume {path}"
+    path, again = shlex.quote(str(folder.path)), folder.resuming
     try:
         yield
     except PluginError as error:

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.ticker import EngFormatter
 
 from growrl.files import write_atomically
 from growrl.runs.folder import RunFolder
-from growrl.runs.history import binned_means, read_columns, read_events
+from growrl.runs.history import read_columns, read_events
 from growrl.tracking.plot import GREY, Curves, add_legend, draw_scores, timeline
 
 _INK = "#222222"
+_STRETCHES = 100  # over each of which the training returns are averaged
 
 
 def plot_curves(folder: RunFolder, summary: Mapping[str, Any]) -> None:
@@ -23,7 +25,9 @@ def curves(folder: RunFolder, summary: Mapping[str, Any]) -> Curves:
     start = {"kind": "start", "phase": "normal", "parameters": summary["start_parameters"]}
     figure, top, bottom = timeline(read_events(folder) or [start], "frame", frames)
     ended, returns = read_columns(folder.episodes, "frame", "return")
-    training = binned_means(ended, returns, frames, bins=100)
+    counts, edges = np.histogram(ended, _STRETCHES, (0, frames))
+    sums, used = np.histogram(ended, edges, weights=returns)[0], counts > 0
+    training = (edges[1:] + edges[:-1])[used] / 2, sums[used] / counts[used]
     top.plot(*training, color=GREY, linewidth=1, label="training, with exploration")
     columns = ("frame", "return_mean", "return_sem", "episodes")
     frame, mean, sem, episodes = read_columns(folder.validations, *columns)

@@ -117,14 +117,15 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     given = merge(*layers)
     if "env" not in given:
         raise GrowrlError("No environment is given. Name one, as in --env breakout.")
-    named = Settings(**{key: given[key] for key in ("env", "recipe", "strategy") if key in given})
+    first = {key: given[key] for key in ("env", "recipe", "strategy", "replay") if key in given}
+    named = Settings(**first, **WITHOUT_REPLAY)  # which is valid with replay and without
     recipe = named.recipe if "recipe" in given else _default_recipe(named.env)
     base = merge(RECIPES[recipe], {"recipe": recipe}, strategy_settings(named.strategy, recipe))
     if recipe == "ppo" and is_minatar(environment_id(named.env)):
         base |= {key: getattr(named, key) for key in ("network", "frames")}
     if recipe == "mlp" and named.env == "MountainCar-v0":
         base |= _MOUNTAIN_CAR
-    if "replay" in given and not _read(given, "replay"):
+    if not named.replay:
         base |= WITHOUT_REPLAY
     # Each stage reads checked values of the one before, and what the user gave wins in all.
     for derive in (_scaled_to_frames, _scaled_to_validations):
@@ -133,11 +134,6 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     if "plan" in given.get("schedule", {}):
         return settings
     return Settings(**merge(base, {"schedule": student_schedule(settings)}, given))
-
-
-def _read(given: Mapping[str, Any], key: str) -> Any:
-    """The checked value of one setting, free of the rules that tie it to the others."""
-    return getattr(Settings(env="breakout", **WITHOUT_REPLAY, **{key: given[key]}), key)
 
 
 def _default_recipe(env: str) -> Recipe:

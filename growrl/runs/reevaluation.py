@@ -6,7 +6,7 @@ or is exported, it has to beat the latest network on episodes that played no par
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,25 +16,9 @@ from growrl.agents.environments import Environment, dimensions
 from growrl.agents.evaluation import Evaluation, evaluate
 from growrl.agents.fused import greedy_actor
 from growrl.agents.layers import as_policy
-from growrl.agents.seeds import PLAYOFF_EPISODE, EpisodeSeeds
+from growrl.agents.seeds import REEVALUATION_EPISODE, EpisodeSeeds
 from growrl.agents.torch_learner import greedy_action
 from growrl.runs.settings import Settings
-
-
-class Match(NamedTuple):
-    best: Evaluation
-    latest: Evaluation
-
-    @property
-    def latest_wins(self) -> bool:
-        return self.latest.mean > self.best.mean
-
-    def __str__(self) -> str:
-        return (
-            f"over {len(self.best.returns)} new episodes the best-validated network scores "
-            f"{self.best.mean:.4g}, and the latest {self.latest.mean:.4g}; the "
-            f"{'latest takes its place' if self.latest_wins else 'best-validated stays'}"
-        )
 
 
 @dataclass
@@ -42,15 +26,23 @@ class Reevaluation:
     settings: Settings
     env: Environment
     compiled: bool = False
-    unreported: list[Match] = field(default_factory=list)
+    unreported: list[dict[str, Any]] = field(default_factory=list)
+    """The events of the matches that the run has yet to log."""
 
     def latest_wins(self, best: nn.Module, latest: nn.Module) -> bool:
         """False, without a match, unless they are two networks of one size."""
         sizes = {surgery.count_parameters(net) for net in (best, latest)}
         if self.settings.score != "validation" or len(sizes) > 1 or _same(best, latest):
             return False
-        self.unreported.append(Match(self._play(best), self._play(latest)))
-        return self.unreported[-1].latest_wins
+        old, new = self._play(best), self._play(latest)
+        reason = (
+            f"over {len(old.returns)} new episodes the best-validated network scores "
+            f"{old.mean:.4g}, and the latest {new.mean:.4g}; the "
+            f"{'latest takes its place' if new.mean > old.mean else 'best-validated stays'}"
+        )
+        frames = old.frames + new.frames
+        self.unreported.append({"kind": "playoff", "reason": reason, "validation_frames": frames})
+        return new.mean > old.mean
 
     def _play(self, net: nn.Module) -> Evaluation:
         settings, policy = self.settings, as_policy(net)
@@ -61,7 +53,7 @@ class Reevaluation:
         )
         seeds = EpisodeSeeds(settings.seed, "validation")
         episodes = min(settings.validation_episodes, settings.test_episodes)
-        return evaluate(act, self.env, seeds, episodes, first=PLAYOFF_EPISODE)
+        return evaluate(act, self.env, seeds, episodes, first=REEVALUATION_EPISODE)
 
 
 def _same(one: nn.Module, other: nn.Module) -> bool:

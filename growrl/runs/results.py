@@ -20,9 +20,9 @@ from growrl.files import write_atomically
 from growrl.format.policy import read_policy
 from growrl.policies import export
 from growrl.runs.assembly import Parts
-from growrl.runs.counters import RunCounters
+from growrl.runs.checkpoints import RunCounters
 from growrl.runs.folder import RunFolder
-from growrl.runs.history import training_return
+from growrl.runs.history import read_columns
 from growrl.runs.plot import plot_curves
 from growrl.runs.scoring import PolicyEvaluation, Protocol, score_actions
 from growrl.runs.settings import Settings
@@ -39,7 +39,8 @@ def write_results(
     frames, size = parts.agent.frame, surgery.size(best)
     info = {"actions": dimensions(parts.validation_env)[2], "frames": frames, "seed": settings.seed}
     score = export_and_test(best, folder.policy, info, parts.validation_env, Protocol.of(settings))
-    seconds = counters.training_seconds
+    ended, returns = read_columns(folder.episodes, "frame", "return")
+    seconds, late = counters.training_seconds, returns[ended > 0.9 * frames]
     summary = {
         "format": FORMAT,
         **settings.model_dump(
@@ -57,7 +58,7 @@ def write_results(
         "test_episodes": len(score.returns),
         "test_return_mean": score.mean,
         "test_return_sem": score.sem,
-        "train_return_mean": training_return(folder, frames),
+        "train_return_mean": float(late.mean()) if len(late) else None,
         "frames_per_second": counters.timed_frames / seconds if seconds else None,
         "seconds": {
             "training": seconds,

@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-import shlex
 import statistics
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-import torch
 from torch import nn
 
 from growrl import surgery
@@ -23,8 +21,7 @@ from growrl.agents.seeds import EpisodeSeeds
 from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
 from growrl.plugins import name_of
 from growrl.runs.assembly import Parts
-from growrl.runs.checkpoints import save_checkpoint
-from growrl.runs.counters import RunCounters
+from growrl.runs.checkpoints import RunCounters, save_checkpoint
 from growrl.runs.folder import RunFolder
 from growrl.runs.logs import Logs
 from growrl.runs.observer import Observer
@@ -52,7 +49,6 @@ class Run:
         self._saved_at = time.monotonic()
         self._warm = False
         self._speed: float | None = None
-        self._again = f"growrl train --resume {shlex.quote(str(self.folder.path))}"
 
     def finish(self, opening: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Train, export and test. A new run has an `opening` event. Returns the summary."""
@@ -74,7 +70,7 @@ class Run:
             self.folder.write_settings(settings, self.counters.branched_at)
             self.train()
             best = self._best_policy()
-            self.record_playoffs()
+            self.record_reevaluations()
         say(f"Testing the exported policy on {counted(settings.test_episodes, 'episode')}")
         return write_results(settings, parts, best, self.counters, self.folder)
 
@@ -94,7 +90,7 @@ class Run:
             if self.observer.should_stop():
                 self.checkpoint()
                 stop = f"Stopped at frame {agent.frame:,}, with a checkpoint."
-                raise InterruptedWorkError(f"{stop} Go on with: {self._again}")
+                raise InterruptedWorkError(f"{stop} Go on with: {self.folder.resuming}")
             if (
                 self._finished()
                 or _passed(before, agent.frame, settings.checkpoint_every)
@@ -109,30 +105,17 @@ class Run:
         if line["kind"] != "start":
             self.observer.say("frame {frame:,}: {kind}: {reason}".format(**line))
 
-    def record_playoffs(self, state: Mapping[str, Any] | None = None) -> None:
+    def record_reevaluations(self, state: Mapping[str, Any] | None = None) -> None:
         """Log the matches played, in `state` if the network has changed since."""
-        matches = self.parts.playoff.unreported
-        for match in matches:
-            frames = match.best.frames + match.latest.frames
-            self.counters.validation_frames += frames
-            event = {"kind": "playoff", "reason": str(match), "validation_frames": frames}
-            self.record({**event, **(state or {})})
-        matches.clear()
+        while events := self.parts.reevaluation.unreported:
+            self.counters.validation_frames += events[0]["validation_frames"]
+            self.record({**events.pop(0), **(state or {})})
 
     def checkpoint(self) -> None:
         parts, began = self.parts, time.monotonic()
-        self.counters.frame = parts.agent.frame
         with parts.agent.paused():
             self._require_finite_weights()
-            state = {
-                "settings": self.settings.model_dump(mode="json"),
-                "tracker": parts.tracker.state_dict(),
-                "agent": parts.agent.state_dict(),
-                "tally": dataclasses.asdict(self.counters),
-                "generators": _generators(self.settings),
-                "logs": self._logs.positions(),
-            }
-            save_checkpoint(self.folder, parts.agent.frame, state, self.settings.keep_checkpoints)
+            save_checkpoint(self.folder, self.settings, parts, self.counters, self._logs)
         self._saved_at = time.monotonic()
         self.counters.checkpoint_seconds += self._saved_at - began
 
@@ -186,9 +169,8 @@ class Run:
         counters = self.counters
         counters.uncharted_returns.append(episode.score)
         earlier = episode.score if counters.smoothed_return is None else counters.smoothed_return
-        counters.smoothed_return = earlier + self.settings.score_smoothing * (
-            episode.score - earlier
-        )
+        step = self.settings.score_smoothing * (episode.score - earlier)
+        counters.smoothed_return = earlier + step
 
     def _chart(self) -> None:
         figures = self.parts.agent.take_statistics()
@@ -211,7 +193,7 @@ class Run:
             event = parts.tracker.add_validation_score(score)
             if event.restructured:
                 self._size = surgery.size(parts.net)
-        self.record_playoffs(before)
+        self.record_reevaluations(before)
         for decision in event.decisions:
             self.record(decision.to_json())
         self._logs.flush()
@@ -261,7 +243,7 @@ class Run:
     def _best_policy(self) -> nn.Module:
         """The network to export. The observer hears of what the budget left undone."""
         parts, schedule = self.parts, self.settings.schedule
-        more = f"{self._again} {budget_flag(self.settings, parts.agent.episodes)} TOTAL"
+        more = f"{self.folder.resuming} {budget_flag(self.settings, parts.agent.episodes)} TOTAL"
         try:
             with parts.agent.paused():
                 best = parts.tracker.best_network()
@@ -272,7 +254,7 @@ class Run:
                 f"The run ended at frame {parts.agent.frame:,}, before any network met "
                 f"target_parameters ({target:,}), so there is no policy. Go on with: {more}"
             ) from None
-        if parts.playoff.latest_wins(best, parts.net):
+        if parts.reevaluation.latest_wins(best, parts.net):
             best = parts.net
         if not parts.agent.updates:
             self.observer.notice(f"The run ended before its first update. To train on: {more}")
@@ -290,27 +272,6 @@ class Run:
 def budget_flag(settings: Settings, episodes: int) -> str:
     """The flag of the budget that has ended a run of so many `episodes`."""
     return "--episodes" if episodes >= (settings.episodes or math.inf) else "--frames"
-
-
-def restore(
-    parts: Parts, state: Mapping[str, Any], settings: Settings, *, new_plan: bool = False
-) -> RunCounters:
-    """Put `parts` and torch's generators where `Run.checkpoint` saw them."""
-    with parts.agent.paused():
-        parts.tracker.load_state_dict(state["tracker"], new_plan=new_plan)
-        parts.agent.load_state_dict(state["agent"])
-    torch.set_rng_state(state["generators"]["cpu"])
-    if "cuda" in state["generators"] and settings.device != "cpu":
-        torch.cuda.set_rng_state(state["generators"]["cuda"], settings.device)
-    return RunCounters(**state["tally"])
-
-
-def _generators(settings: Settings) -> dict[str, torch.Tensor]:
-    """Torch's own generators, which dropout and the like in a user's network draw from."""
-    states = {"cpu": torch.get_rng_state()}
-    if settings.device != "cpu":
-        states["cuda"] = torch.cuda.get_rng_state(settings.device)
-    return states
 
 
 def _next(count: int, period: int) -> int:

@@ -17,8 +17,8 @@ FORMAT = 1  # of run folders, and so of the config.toml in them
 _LARGEST_FILE = 10_000_000
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """The table in `path`, with clean top-level keys."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """The settings in a user's file or a run's config.toml, not yet checked."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -29,14 +29,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise GrowrlError(f"{path} is not a TOML text file of under 10 MB. Check the path.")
     with within(path):
         try:
-            return clean_keys(tomllib.loads(text, parse_float=TypedFloat))
+            values = clean_keys(tomllib.loads(text, parse_float=TypedFloat))
         except tomllib.TOMLDecodeError as error:
             raise GrowrlError(_explain_syntax(str(error), text)) from None
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """The settings in a user's file or a run's config.toml, not yet checked."""
-    values = read_toml(path)
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise newer_format(path, version, FORMAT)
     return values

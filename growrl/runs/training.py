@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from growrl.errors import GrowrlError, SettingError
 from growrl.files import PathLike, as_path, search_working_folder
@@ -16,6 +16,9 @@ from growrl.runs.display import Display
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import RECIPES, merge, resolve
 from growrl.runs.toml_files import read_settings
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class RunResult:
     @property
     def policy_path(self) -> Path:
         return RunFolder(self.folder).policy
+
+    def plot(self) -> "Figure":
+        """Return and size over the run, as in curves.png. A notebook shows it."""
+        from growrl.runs.plot import curves
+
+        return curves(RunFolder(self.folder), self.summary)
 
     def __fspath__(self) -> str:
         return str(self.folder)

@@ -1,6 +1,6 @@
 """A sweep's arms: those of its file, then the controls that they ask for. All are checked here."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from growrl.errors import GrowrlError, suggest, within
@@ -9,7 +9,7 @@ from growrl.studies import controls
 from growrl.studies.design import Design, Treatment, dense_treatment
 from growrl.studies.jobs import digest
 from growrl.studies.records import ArmRecord
-from growrl.studies.spec import Control, SweepSpec, read_seeds
+from growrl.studies.spec import Control, ScratchSpec, SweepSpec, read_seeds
 
 
 @dataclass
@@ -18,9 +18,10 @@ class Arm:
     """For a control that is sized to another arm, that arm's."""
     seeds: tuple[int, ...]
     record: ArmRecord
-    sized_as: Control | None = None
     sizes: dict[str, int | None] = field(default_factory=dict)
     """For such a control, by game: its size, or None if the other arm's results decide it."""
+    grid: ScratchSpec | None = None
+    """For a scratch control, the grid from which it is chosen."""
 
     @property
     def name(self) -> str:
@@ -33,7 +34,7 @@ def plan_arms(spec: SweepSpec, design: Design) -> list[Arm]:
         with within(f"arm {name!r}"):
             branch_at = spec.branch_at if given.branch_at is None else given.branch_at
             treatment = Treatment(name, given.settings, given.size, branch_at)
-            arms.append(_checked(design, treatment, _some_of(spec.seeds, given.seeds)))
+            arms.append(checked_arm(design, treatment, _some_of(spec.seeds, given.seeds)))
     for arm in list(arms):
         for kind in spec.arms[arm.name].controls:
             with within(f"arm {arm.name!r}"):
@@ -42,14 +43,13 @@ def plan_arms(spec: SweepSpec, design: Design) -> list[Arm]:
     return arms
 
 
-def choose_baseline(spec: SweepSpec, design: Design, arms: list[Arm]) -> str:
+def choose_baseline(design: Design, arms: list[Arm], wanted: str | None) -> str:
     names = [arm.name for arm in arms]
-    if spec.baseline is not None:
-        if spec.baseline not in names:
-            hint = suggest(spec.baseline, names)
-            raise GrowrlError(f"baseline: there is no arm {spec.baseline!r}. {hint}")
-        return spec.baseline
-    dense = {game: design.dense(game, 0).key for game in spec.games}
+    if wanted is not None:
+        if wanted not in names:
+            raise GrowrlError(f"baseline: there is no arm {wanted!r}. {suggest(wanted, names)}")
+        return wanted
+    dense = {game: design.dense(game, 0).key for game in design.spec.games}
     found = [arm.name for arm in arms if arm.record.definition == dense]
     return next(iter([*found, *(name for name in names if name.lower() == "dense"), *names]))
 
@@ -64,7 +64,7 @@ def _some_of(seeds: tuple[int, ...], wanted: Any) -> tuple[int, ...]:
         return (*seeds, *read_seeds(wanted, max(seeds) + 1))[: parse_count(wanted)]
 
 
-def _checked(design: Design, treatment: Treatment, seeds: tuple[int, ...]) -> Arm:
+def checked_arm(design: Design, treatment: Treatment, seeds: tuple[int, ...]) -> Arm:
     jobs = {game: design.job(treatment, game, 0) for game in design.spec.games}
     for job in jobs.values():
         design.check(job.settings)
@@ -73,23 +73,24 @@ def _checked(design: Design, treatment: Treatment, seeds: tuple[int, ...]) -> Ar
 
 
 def _control(spec: SweepSpec, design: Design, arm: Arm, kind: Control) -> Arm:
-    settings = {game: design.job(arm.treatment, game, 0).settings for game in spec.games}
+    settings = {game: design.settings(arm.treatment, game) for game in spec.games}
     if kind == "dense":
         if all(own.frames == design.dense(g, 0).settings.frames for g, own in settings.items()):
-            return _checked(design, dense_treatment(), arm.seeds)
+            return checked_arm(design, dense_treatment(), arm.seeds)
         frames = settings[spec.games[0]].frames
         name = f"dense, {frames:,} frames"
-        return _checked(design, dense_treatment(name, frames=frames), arm.seeds)
+        return checked_arm(design, dense_treatment(name, frames=frames), arm.seeds)
     name = f"{arm.name}, {'no dendrites' if kind == 'no-dendrites' else 'scratch'}"
     sizes = {game: controls.promised_size(own) for game, own in settings.items()}
     for game, own in settings.items():
         size = sizes[game] or own.schedule.target_parameters
         size = size or design.sizer(own).parameters(own.network)
         if kind == "scratch":
-            treatments = controls.scratch_grid(design, spec.scratch, own, name, size)
+            grid = controls.Grid(design, spec.scratch, arm.treatment, game, size)
+            treatment = grid.treatment(grid.points[0], name)
         else:
-            treatments = [controls.without_dendrites(design, arm.treatment, own, name, size)]
-        design.check(design.job(treatments[0], game, 0).settings)
+            treatment = controls.without_dendrites(design, arm.treatment, game, size)
+        design.check(design.settings(treatment, game))
     seeds, recipe = arm.seeds, [str(kind)]
     if kind == "scratch":
         with within("scratch"):
@@ -102,7 +103,7 @@ def _control(spec: SweepSpec, design: Design, arm: Arm, kind: Control) -> Arm:
             )
     definition = {game: digest([key, *recipe]) for game, key in arm.record.definition.items()}
     record = ArmRecord(name=name, definition=definition)
-    return replace(arm, seeds=seeds, record=record, sized_as=kind, sizes=sizes)
+    return Arm(arm.treatment, seeds, record, sizes, spec.scratch if kind == "scratch" else None)
 
 
 def _join(arms: list[Arm], control: Arm) -> Arm:

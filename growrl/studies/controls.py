@@ -1,11 +1,13 @@
 """What an arm must beat before its result is credited to growth."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment, dense_treatment
+from growrl.studies.jobs import Job
 from growrl.studies.spec import ScratchSpec
 from growrl.tracking.plan import last_cut
 from growrl.tracking.steps.widen import Widen
@@ -24,10 +26,9 @@ def promised_size(settings: Settings) -> int | None:
     return settings.schedule.target_parameters
 
 
-def without_dendrites(
-    design: Design, arm: Treatment, settings: Settings, name: str, size: int
-) -> Treatment:
-    """`arm`, whose runs have `settings`, with `size` parameters spent on plain units instead."""
+def without_dendrites(design: Design, arm: Treatment, game: str, size: int) -> Treatment:
+    """`arm`, with `size` parameters spent on plain units instead."""
+    settings = design.settings(arm, game)
     steps, sizer = settings.schedule.plan, design.sizer(settings)
     if not any(step.growth and step.dendritic for step in steps):
         raise GrowrlError("controls: its plan has no dendrites step. Remove 'no-dendrites'.")
@@ -36,7 +37,7 @@ def without_dendrites(
     # The first step that is left must wait as long as the one that went.
     if plan and "first" in steps[0].model_fields_set:
         plan[0].setdefault("first", steps[0].first)
-    control = replace(arm, name=name, size=None)
+    control = replace(arm, size=None)
     # A plan that is given gets none of its strategy's other defaults, so all are given with it.
     schedule = settings.schedule.model_dump(mode="json")
     schedule |= {"plan": plan, "target_parameters": size, "max_parameters": None}
@@ -61,26 +62,38 @@ def without_dendrites(
     return control.changed(schedule=schedule)
 
 
-def scratch_grid(
-    design: Design, grid: ScratchSpec, settings: Settings, name: str, size: int
-) -> list[Treatment]:
-    """Plain networks of `size` parameters, at the frames of `settings`: one for each grid point."""
-    dense = design.dense(settings.env, 0).settings
-    sizer = design.sizer(dense)
-    shapes = grid.shapes or _SHAPES.get(parse_network(dense.network).kind)
-    if shapes is None:
-        raise GrowrlError(
-            f"scratch.shapes: {dense.network} cannot be scaled. List some, as in ['mlp:32']."
-        )
-    networks = dict.fromkeys(filter(None, (sizer.fit(shape, size) for shape in shapes)))
-    if not networks:
-        raise GrowrlError(
-            f"scratch.shapes: none can be scaled to {size:,} parameters. List narrower ones, or "
-            "raise the size."
-        )
-    rates = grid.learning_rates or [dense.learning_rate * factor for factor in _RATE_FACTORS]
-    return [
-        dense_treatment(name, frames=settings.frames, network=network, learning_rate=rate)
-        for network in networks
-        for rate in rates
-    ]
+class Point(NamedTuple):
+    network: str
+    learning_rate: float
+
+
+class Grid:
+    """Plain networks of `size` parameters, each at several rates, for the frames of `arm`."""
+
+    def __init__(self, design: Design, spec: ScratchSpec, arm: Treatment, game: str, size: int):
+        self._design, self._seeds, self._game = design, spec.grid_seeds, game
+        self.frames, dense = design.settings(arm, game).frames, design.dense(game, 0).settings
+        shapes = spec.shapes or _SHAPES.get(parse_network(dense.network).kind)
+        if shapes is None:
+            raise GrowrlError(
+                f"scratch.shapes: {dense.network} cannot be scaled. List some, as in ['mlp:32']."
+            )
+        networks = dict.fromkeys(filter(None, (design.sizer(dense).fit(s, size) for s in shapes)))
+        if not networks:
+            raise GrowrlError(
+                f"scratch.shapes: none can be scaled to {size:,} parameters. List narrower ones, "
+                "or raise the size."
+            )
+        rates = spec.learning_rates or [dense.learning_rate * factor for factor in _RATE_FACTORS]
+        self.points = [Point(network, rate) for network in networks for rate in rates]
+        # A stepwise grid tries its other rates only when the best shape is known.
+        self.later_rates = rates[1:] if spec.stepwise else ()
+        self.opening = [p for p in self.points if p.learning_rate not in self.later_rates]
+
+    def treatment(self, point: Point, name: str) -> Treatment:
+        return dense_treatment(name, frames=self.frames, **point._asdict())
+
+    def jobs(self, point: Point) -> list[Job]:
+        """The runs by which `point` is judged."""
+        own = self.treatment(point, "grid point {} at rate {:g}".format(*point))
+        return [self._design.job(own, self._game, seed, disposable=True) for seed in self._seeds]

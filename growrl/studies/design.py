@@ -9,6 +9,7 @@ from typing import Any
 
 from growrl.agents.shapes import Sizer
 from growrl.errors import GrowrlError, SettingError, UnusedSettingWarning, within
+from growrl.files import search_working_folder
 from growrl.options import part_of
 from growrl.runs.continuation import branched_settings
 from growrl.runs.recipes import merge, resolve
@@ -42,6 +43,7 @@ class Design:
     """Makes the jobs of one study. `branch_frames` are all the frames at which they branch."""
 
     def __init__(self, spec: StudySpec, branch_frames: Iterable[int], *, local: bool) -> None:
+        search_working_folder()
         self.spec, self._local = spec, local
         self._branch_frames = sorted(set(branch_frames) - {0})
         self._sizer, self.dense = cache(Sizer), cache(self._dense)
@@ -95,6 +97,9 @@ class Design:
             fix = "Set it under [settings], or give branch_at = 0."
             raise SettingError(error.setting, error.cause, fix) from None
         return replace(job, settings=settings, origin=trunk, changes=changes)
+
+    def settings(self, treatment: Treatment, game: str) -> Settings:
+        return self.job(treatment, game, 0).settings
 
     def check(self, settings: Settings) -> None:
         """Raise what a run with `settings` would raise as it starts."""

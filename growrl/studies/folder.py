@@ -82,8 +82,8 @@ class StudyFolder:
         """Be the folder's only writer, on behalf of the study file `source`."""
         if RunFolder(self.path).config.exists() and RunFolder(self.path).checkpoints():
             raise GrowrlError(f"{self.path} holds a single run. Give the study another --out.")
-        text = source.read_bytes()
-        if self.source.exists() and self.source.read_bytes() != text and not self._is_study():
+        ours = self.manifest.exists() or self.owner.exists()
+        if self.source.exists() and not ours and self.source.read_bytes() != source.read_bytes():
             raise GrowrlError(f"{self.source} is another file. Give the study another --out.")
         with RunFolder(self.path).locked():
             if not (self.path / ".gitignore").exists():
@@ -105,9 +105,6 @@ class StudyFolder:
         """Copy the study file into the folder, once nothing can refuse it any more."""
         if source.resolve() != self.source.resolve():
             write_atomically(self.source, source.read_bytes())
-
-    def _is_study(self) -> bool:
-        return self.manifest.exists() or self.owner.exists()
 
     def _identity(self, job: Job) -> Path:
         return self.run(job).path / "identity.json"

@@ -9,15 +9,13 @@ from typing import Any
 
 from pydantic import Field
 
-from growrl.errors import StoppedError, within
-from growrl.files import PathLike, as_path, search_working_folder
+from growrl.errors import StoppedError
+from growrl.files import PathLike, as_path
 from growrl.options import Count, Options
 from growrl.runs.display import Display
 from growrl.studies.folder import StudyFolder
-from growrl.studies.records import Manifest
 from growrl.studies.runner import Runner
-from growrl.studies.spec import read_sweep
-from growrl.studies.sweep import Sweep
+from growrl.studies.sweep import plan_sweep
 from growrl.studies.workers import LocalWorkers, Workers
 
 
@@ -26,13 +24,6 @@ class Execution(Options):
     """Runs at once (default: one for each core, or for each worker of the cluster)."""
     cluster: str | Path | None = None
     """Run on the Dask scheduler at this address, or in this scheduler file."""
-
-    def open(self) -> Workers:
-        if self.cluster is None:
-            return LocalWorkers(self.workers)
-        from growrl.studies.cluster import ClusterWorkers
-
-        return ClusterWorkers(str(self.cluster), self.workers)
 
 
 @dataclass(frozen=True)
@@ -66,11 +57,11 @@ def sweep(
     """
     source, execution = as_path(study), Execution(workers=workers, cluster=cluster)
     folder = StudyFolder.of(source, out)
-    planned = plan_sweep(source, folder, local=cluster is None)
+    planned = plan_sweep(source, local=cluster is None)
+    folder.require_kind(tuning=False)
     with running(source, folder, execution, progress) as runner:
         folder.keep_source(source)
         runner.drive(lambda: planned.run(runner))
-    conclude(runner, planned.manifest)
     summaries = {
         (entry.arm, entry.game, entry.seed): folder.read_result(str(entry.key)).summary.model_dump()
         for entry in planned.manifest.runs
@@ -78,37 +69,29 @@ def sweep(
     return SweepResult(folder.path, summaries)
 
 
-def plan_sweep(source: Path, folder: StudyFolder, *, local: bool) -> Sweep:
-    """Check the study file `source` against its `folder`. Nothing is written."""
-    search_working_folder()
-    spec = read_sweep(source)
-    with within(source):
-        planned = Sweep(spec, local=local)
-    folder.require_kind(tuning=False)
-    return planned
-
-
 @contextmanager
 def running(
     source: Path, folder: StudyFolder, execution: Execution, progress: bool
 ) -> Iterator[Runner]:
-    with closing(execution.open()) as workers, folder.claimed(source), Display(progress) as display:
+    """The runner of a study. Its end says what comes next, and raises if runs failed."""
+    workers: Workers = LocalWorkers(execution.workers)
+    if execution.cluster is not None:
+        from growrl.studies.cluster import ClusterWorkers
+
+        workers = ClusterWorkers(str(execution.cluster), execution.workers)
+    with closing(workers), folder.claimed(source), Display(progress) as display:
         display.say(f"Folder: {folder.path}")
-        yield Runner(folder, workers, display)
-
-
-def conclude(runner: Runner, manifest: Manifest) -> None:
-    """Say what comes next. Raises `StoppedError` if runs failed."""
-    failed, say = [entry for entry in manifest.runs if entry.error], runner.observer.say
+        runner = Runner(folder, workers, display)
+        yield runner
+    manifest = runner.manifest
+    failed, say = [entry for entry in manifest.runs if entry.error], display.say
     finished = len(manifest.runs) - len(failed)
     if manifest.runs:
         say(f"{finished} of {len(manifest.runs)} runs have finished.")
     for entry in failed:
         say(f"Failed: {entry.arm}, {entry.game}, seed {entry.seed}: {entry.error}")
     if finished or manifest.tuning:
-        say(f"See the results with: growrl report {shlex.quote(str(runner.folder.path))}")
+        say(f"See the results with: growrl report {shlex.quote(str(folder.path))}")
     if failed:
-        raise StoppedError(
-            f"{len(failed)} failed, as {runner.folder.manifest} records. "
-            "The same command tries those again."
-        )
+        again = "The same command tries those again."
+        raise StoppedError(f"{len(failed)} failed, as {folder.manifest} records. {again}")

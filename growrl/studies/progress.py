@@ -1,7 +1,11 @@
 """How far a study has come."""
 
+from collections import Counter
+
+from growrl.runs.wording import counted
 from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
+from growrl.studies.records import Manifest
 
 
 class StudyProgress:
@@ -14,8 +18,8 @@ class StudyProgress:
         self.failed: dict[str, str] = {}
         """By key, the error."""
         self.running = 0
-        self.unplanned: dict[object, tuple[int, int]] = {}
-        """Runs and frames that are foreseen, and have no job yet."""
+        self.unplanned: dict[object, int] = {}
+        """Frames that are foreseen, and have no job yet."""
         self._folder, self._played = folder, 0
 
     def expect(self, job: Job) -> None:
@@ -46,12 +50,17 @@ class StudyProgress:
         else:
             self.failed[job.key] = error
 
-    def status(self) -> tuple[int, int, str]:
-        """The frames played, the frames in all, and the runs in words."""
-        left = sum(self.left.values()) + sum(frames for _, frames in self.unplanned.values())
-        runs = len(self.left) + sum(runs for runs, _ in self.unplanned.values())
-        parts = [f"{len(self.done)}/{runs} runs"]
-        parts += [f"{len(self.failed)} failed"] if self.failed else []
+    def status(self, manifest: Manifest) -> tuple[int, int, str]:
+        """The frames played, the frames in all, and the runs or trials of `manifest` in words."""
+        left, runs = sum(self.left.values()) + sum(self.unplanned.values()), manifest.runs
+        if runs or not manifest.tuning:
+            parts = [f"{sum(entry.key in self.done for entry in runs)}/{len(runs)} runs"]
+            failed = sum(entry.error is not None for entry in runs)
+        else:
+            states = Counter(trial.state for trial in manifest.tuning.trials)
+            parts = [counted(states["complete"] + states["pruned"], "trial")]
+            failed = states["failed"]
+        parts += [f"{failed} failed"] if failed else []
         parts += [f"{self.running} running"] if self.running else []
         parts += ["waiting for a worker"] if left and not self.running else []
         return self._played, self._played + left, ", ".join(parts)

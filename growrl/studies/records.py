@@ -51,6 +51,8 @@ class Result(Versioned):
     """Frame and validation return, averaged down to a few dozen points."""
     marks: list[tuple[int, str]]
     """Frame and name of each restructuring and rollback."""
+    growth: list[str] = ["dendrites", "widen"]
+    """The names in `marks` that are growth. The default is for files that have no such list."""
 
 
 class ArmRecord(Record):

@@ -15,7 +15,7 @@ from growrl.runs.observer import Observer
 from growrl.studies.folder import StudyFolder, pack, unpack
 from growrl.studies.jobs import Job
 from growrl.studies.progress import StudyProgress
-from growrl.studies.records import Result, write_record
+from growrl.studies.records import Manifest, Result, write_record
 from growrl.studies.work import Outcome, RunRequest
 from growrl.studies.workers import WorkerDiedError, Workers
 
@@ -45,7 +45,9 @@ class Runner:
     def __init__(self, folder: StudyFolder, workers: Workers, observer: Observer) -> None:
         self.folder, self.workers, self.observer = folder, workers, observer
         self.progress = StudyProgress(folder)
-        self._stopping = threading.Event()
+        self.manifest = Manifest(title="", baseline="", arms=[], runs=[])
+        self.stopping = threading.Event()
+        """Makes every job checkpoint and raise `InterruptedWorkError`."""
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = {}
         self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
@@ -59,24 +61,24 @@ class Runner:
             while not task.done():
                 await asyncio.wait([task], timeout=_TICK_SECONDS)
                 if self.observer.should_stop():
-                    self._stopping.set()
+                    self.stopping.set()
                 self._admit()
-                self.observer.progressed(*self.progress.status())
+                self.observer.progressed(*self.progress.status(self.manifest))
             return task.result()
 
         try:
             # On a thread of its own, since a notebook already runs an event loop on this one.
             return self._threads.submit(asyncio.run, supervised()).result()
         finally:
-            self._stopping.set()
+            self.stopping.set()
             self._threads.shutdown(wait=False)
 
-    def stop(self) -> None:
-        """Make every job checkpoint and raise `InterruptedWorkError`."""
-        self._stopping.set()
+    def save(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        write_record(self.folder.manifest, manifest)
 
     def check_stop(self) -> None:
-        if self._stopping.is_set():
+        if self.stopping.is_set():
             raise InterruptedWorkError("Stopped, with checkpoints. Run the same command to go on.")
 
     async def result(self, job: Job) -> Result:
@@ -134,7 +136,7 @@ class Runner:
         def pause_at(frame: int | None) -> bool:
             if frame is not None:
                 loop.call_soon_threadsafe(self.progress.reach, job, frame)
-            return self._stopping.is_set()
+            return self.stopping.is_set()
 
         self.check_stop()
         task, deaths = self._task(job, until), 0
@@ -195,7 +197,7 @@ class Runner:
         await turn
 
     def _admit(self) -> None:
-        room = math.inf if self._stopping.is_set() else self.workers.capacity()
+        room = math.inf if self.stopping.is_set() else self.workers.capacity()
         while self._queue and self.progress.running < room:
             self.progress.running += 1
             heapq.heappop(self._queue)[2].set_result(None)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -19,7 +20,7 @@ Control = Literal["dense", "no-dendrites", "scratch"]
 
 _MOST_SEEDS = 10_000
 _FIRST_GRID_SEED = 1_000_000
-_LISTED_ABOVE = {"env": "games", "seed": "seeds"}
+LISTED_ABOVE = {"env": "games", "seed": "seeds"}
 
 
 def read_seeds(value: Any, first: int = 0) -> tuple[int, ...]:
@@ -72,8 +73,8 @@ def _layer(values: Any) -> dict[str, Any]:
         raise GrowrlError(f"expected a table of settings, not {values!r}")
     layer = merge(values)
     for key in layer:
-        if key in _LISTED_ABOVE:
-            raise GrowrlError(f"{key}: a study sets it run by run. Use `{_LISTED_ABOVE[key]}`")
+        if key in LISTED_ABOVE:
+            raise GrowrlError(f"{key}: a study sets it run by run. Use `{LISTED_ABOVE[key]}`")
         if key in StudySpec.model_fields:
             raise GrowrlError(f"{key}: move it to the top of the file, before any [table]")
     return layer
@@ -116,8 +117,8 @@ class StudySpec(Options):
     def of(cls, values: Mapping[str, Any], path: Path) -> Self:
         """The study that `values`, read from `path`, describe."""
         for key in values:
-            if key in _LISTED_ABOVE:
-                raise GrowrlError(f"{key}: a study lists them. Use `{_LISTED_ABOVE[key]}`.")
+            if key in LISTED_ABOVE:
+                raise GrowrlError(f"{key}: a study lists them. Use `{LISTED_ABOVE[key]}`.")
             if key in Settings.model_fields:
                 raise GrowrlError(f"{key}: it is a setting of the runs. Put it under [settings].")
         return cls(**{"title": path.stem, **values})
@@ -197,9 +198,8 @@ def _read_arm(name: str, table: Any) -> ArmSpec:
         for key, value in settings.items():
             if isinstance(value, Mapping) and key not in known and key[:1].isdigit():
                 raise GrowrlError(f'put a name with a dot in quotes: [arms."{name}.{key}"].')
-            hint = suggest(key, known)
-            if key not in known and any(repr(own) in hint for own in ArmSpec.model_fields):
-                raise GrowrlError(f"{key}: no such setting. {hint}")
+            if key not in known and set(get_close_matches(key, known, 1)) & {*ArmSpec.model_fields}:
+                raise SettingError(key, "no such setting.", suggest(key, known))
         own = {key: settings.pop(key) for key in ArmSpec.model_fields if key in settings}
         own["settings"] = merge(_layer(own.get("settings", {})), _layer(settings))
         return ArmSpec(**own)

@@ -16,6 +16,7 @@ from growrl.agents.seeds import JUDGING_EPISODE, EpisodeSeeds
 from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, UnusedSettingWarning
 from growrl.files import search_working_folder
 from growrl.format.policy import read_policy
+from growrl.plugins import label
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_columns, read_events
 from growrl.runs.observer import Observer
@@ -101,6 +102,7 @@ def _findings(settings: Settings, run: RunFolder, summary: dict[str, Any]) -> di
         "summary": summary,
         "validation_return": validation_return,
         "curve": [(int(frames[g].mean()), float(f"{returns[g].mean():.4g}")) for g in groups],
+        "growth": sorted({label(step.step) for step in settings.schedule.plan if step.growth}),
         "marks": [
             (event["frame"], "rollback" if event["kind"] == "rollback" else str(event["step"]))
             for event in read_events(run)

@@ -35,9 +35,9 @@ def test_the_better_network_wins_on_episodes_that_nothing_else_plays(compiled, m
     env, played = make_environment("CartPole-v1"), []
     reset = env.reset
     monkeypatch.setattr(env, "reset", lambda seed: played.append(seed) or reset(seed=seed))
-    playoff = Reevaluation(resolve(CARTPOLE), env, compiled)
-    assert playoff.latest_wins(balancer(-1), balancer(1))
-    assert not playoff.latest_wins(balancer(1), balancer(-1))
+    referee = Reevaluation(resolve(CARTPOLE), env, compiled)
+    assert referee.latest_wins(balancer(-1), balancer(1))
+    assert not referee.latest_wins(balancer(1), balancer(-1))
     assert played == played[:4] * 4
     for purpose in ("training", "validation", "test"):
         seeds = EpisodeSeeds(0, purpose)
@@ -50,14 +50,14 @@ def test_the_better_network_wins_on_episodes_that_nothing_else_plays(compiled, m
     ids=["the same", "another size", "no validation"],
 )
 def test_no_match_is_played_without_a_rival(latest, changes):
-    playoff = Reevaluation(resolve(CARTPOLE, changes), make_environment("CartPole-v1"))
-    assert not playoff.latest_wins(balancer(-1), balancer(*latest))
-    assert not playoff.unreported
+    referee = Reevaluation(resolve(CARTPOLE, changes), make_environment("CartPole-v1"))
+    assert not referee.latest_wins(balancer(-1), balancer(*latest))
+    assert not referee.unreported
 
 
 @pytest.fixture(params=[False, True], ids=["deserved", "lucky"])
 def scripted(request, monkeypatch):
-    """The first validation is by far the best. Gives the head that should win its play-off."""
+    """The first validation is by far the best. Gives the head that should win its re-evaluation."""
     heads, validate = [], Run._validate
 
     def first_is_best(run):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from growrl.studies.spec import read_sweep
-from growrl.studies.sweep import Sweep
+from growrl.studies.sweep import plan_sweep
 from tests.studies.helpers import FIXED, SETTINGS, SWEEP, manifest, results, study
 
 GAME = "CartPole-v1"
@@ -13,7 +12,7 @@ HEAD = f'games = "{GAME}"\nseeds = 1\n{SETTINGS}'
 def planned(tmp_path, text):
     """By arm, the settings of its first run."""
     (tmp_path / "study.toml").write_text(text)
-    listing = Sweep(read_sweep(tmp_path / "study.toml")).listing()
+    listing = plan_sweep(tmp_path / "study.toml").listing()
     return {entry.arm: job and job.settings for entry, job in reversed(listing)}
 
 
@@ -42,6 +41,7 @@ def test_no_dendrites_differs_in_its_plan_alone(swept):
         ["dendrites", "prune"],
         ["prune"],
     )
+    assert (arm["growth"], control["growth"]) == (["dendrites"], [])
     assert "dendrites" in [name for _, name in arm["marks"]]
     assert [name for _, name in control["marks"]] == ["prune"]
     assert arm["summary"]["parameters"] <= 57

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from growrl.studies.spec import read_sweep
-from growrl.studies.sweep import Sweep
+from growrl.studies.sweep import plan_sweep
 from growrl.studies.tuning.plan import read_tuning
 from tests.studies.helpers import SETTINGS, growrl, study
 
@@ -126,9 +126,9 @@ Plan = "dendrites, Prune"
 def test_a_sweep_means_the_same_however_it_is_typed(tmp_path, data):
     path = tmp_path / "study.toml"
     path.write_text(CLEAN, encoding="utf-8")
-    expected = Sweep(read_sweep(path)).manifest
+    expected = plan_sweep(path).manifest
     path.write_bytes(data)
-    assert Sweep(read_sweep(path)).manifest == expected
+    assert plan_sweep(path).manifest == expected
     assert len(expected.runs) == 12
 
 

@@ -7,8 +7,7 @@ import signal
 
 from growrl.studies.folder import StudyFolder
 from growrl.studies.progress import StudyProgress
-from growrl.studies.spec import read_sweep
-from growrl.studies.sweep import Sweep
+from growrl.studies.sweep import plan_sweep
 from tests.studies.helpers import (
     BRITTLE,
     SETTINGS,
@@ -181,9 +180,9 @@ def test_a_folder_in_use_or_of_a_later_release_is_left_alone(copy):
 
 
 def test_progress_counts_the_frames_that_this_process_has_to_play(swept, out):
-    job = Sweep(read_sweep(swept[0] / "study.toml")).design.dense(GAME, 0)
+    job = plan_sweep(swept[0] / "study.toml").design.dense(GAME, 0)
     progress = StudyProgress(StudyFolder(out))
     progress.expect(job)  # frames 300 to 800, and its trunk
-    progress.unplanned["later"] = (1, 500)
+    progress.unplanned["later"] = 500
     progress.reach(job, 500)
-    assert progress.status() == (200, 1300, "0/3 runs, waiting for a worker")
+    assert progress.status(manifest(swept[0])) == (200, 1300, "0/8 runs, waiting for a worker")

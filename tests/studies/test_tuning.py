@@ -16,10 +16,10 @@ from sqlalchemy import text as sql
 
 from growrl.studies.intervals import pareto_front
 from growrl.studies.records import Result
+from growrl.studies.tuning.launch import choose
 from growrl.studies.tuning.plan import TuneOptions
 from growrl.studies.tuning.stopping import BelowMedian
 from growrl.studies.tuning.store import TrialStore
-from growrl.studies.tuning.winners import choose
 from tests.studies.helpers import (
     BRITTLE,
     MORTAL,

@@ -1,13 +1,14 @@
-"""A report's blocks as Markdown, and the page made from that. All text is escaped here."""
+"""A report as Markdown, and the page made from that. All text is escaped here."""
 
 import base64
 import html
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
+PAGE = "report.html"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
        max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
@@ -23,66 +24,51 @@ ul { background: #fff6e0; border-left: 4px solid #e69f00; padding: .6rem 1rem .6
 """
 
 
-@dataclass(frozen=True)
-class Heading:
-    text: str
-    level: int = 2
-
-
-@dataclass(frozen=True)
-class Cautions:
-    items: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    text: int = 1
-    """So many of the first columns hold words, as does the last. Those are set flush left."""
 
 
-@dataclass(frozen=True)
-class Picture:
-    file: str
-    png: bytes
-    caption: str
+class Document:
+    def __init__(self, title: str) -> None:
+        self._title, self._blocks = title, [f"# {_literal(title)}"]
+        self._pictures: dict[str, bytes] = {}
 
+    def heading(self, text: str, level: int = 2) -> None:
+        self._blocks.append(f"{'#' * level} {_literal(text)}")
 
-Block = str | Heading | Cautions | Table | Picture
+    def text(self, *paragraphs: str) -> None:
+        self._blocks += map(_literal, paragraphs)
 
+    def cautions(self, items: Sequence[str]) -> None:
+        if items:
+            self._blocks.append("\n".join(f"- **Caution:** {_literal(item)}" for item in items))
 
-def as_html(title: str, blocks: Sequence[Block]) -> str:
-    """One page that needs no other file, and runs no script."""
-    body = MarkdownIt("js-default").render(as_markdown(title, blocks, embed=True))
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        f"<title>{html.escape(title)}</title>\n<style>{_STYLE}</style>\n{body}</html>\n"
-    )
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 1) -> None:
+        """The first `words` columns and the last hold words, and are set flush left."""
+        rule = [*["---"] * words, *["---:"] * (len(header) - words - 1), "---"]
+        lines = [map(_literal, header), rule, *(map(_literal, row) for row in rows)]
+        self._blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
+    def picture(self, file: str, png: bytes, caption: str) -> None:
+        self._pictures[file] = png
+        self._blocks += [f"![{file}]({file})", _literal(caption)]
 
-def as_markdown(title: str, blocks: Sequence[Block], *, embed: bool = False) -> str:
-    """With `embed` it holds its pictures, and otherwise it names their files."""
-    return "\n\n".join(_markdown(block, embed) for block in [Heading(title, 1), *blocks]) + "\n"
-
-
-def _markdown(block: Block, embed: bool) -> str:
-    match block:
-        case Heading(text, level):
-            return f"{'#' * level} {_literal(text)}"
-        case Cautions(items):
-            return "\n".join(f"- **Caution:** {_literal(item)}" for item in items)
-        case Table(header, rows, words):
-            rule = [*["---"] * words, *["---:"] * (len(header) - words - 1), "---"]
-            lines = [map(_literal, header), rule, *(map(_literal, row) for row in rows)]
-            return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        case Picture(file, png, caption):
-            source = f"data:image/png;base64,{base64.b64encode(png).decode()}" if embed else file
-            return f"![{file}]({source})\n\n{_literal(caption)}"
-    return _literal(block)
+    def files(self) -> dict[str, bytes]:
+        """The page, which needs no other file and runs no script; the Markdown; its pictures."""
+        markdown = "\n\n".join(self._blocks) + "\n"
+        body = MarkdownIt("js-default").render(markdown)
+        for file, png in self._pictures.items():
+            data = base64.b64encode(png).decode()
+            body = body.replace(f'<img src="{file}"', f'<img src="data:image/png;base64,{data}"')
+        policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+        page = (
+            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+            f"<title>{html.escape(self._title)}</title>\n<style>{_STYLE}</style>\n{body}</html>\n"
+        )
+        return {PAGE: page.encode(), "report.md": markdown.encode(), **self._pictures}
 
 
 def _literal(text: str) -> str:

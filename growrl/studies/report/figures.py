@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from growrl.plugins import BUILT_IN, find
 from growrl.studies.intervals import Estimate, mean_interval
 from growrl.studies.records import Result
 from growrl.studies.report import drawing
@@ -124,10 +123,10 @@ def _draw_curve(axes: Axes, runs: Sequence[Result], place: int) -> None:
 
 def _draw_marks(axes: Axes, runs: Sequence[Result], row: int, colour: str) -> None:
     frames: dict[str, set[int]] = {}
-    for frame, name in (mark for run in runs for mark in run.marks):
-        grows = name in BUILT_IN["step"] and find("step", name).growth
-        kind = name if name in _MARKS else "growth" if grows else "cut or other step"
-        frames.setdefault(kind, set()).add(frame)
+    for run in runs:
+        for frame, name in run.marks:
+            kind = "growth" if name in run.growth else "cut or other step"
+            frames.setdefault(name if name == "rollback" else kind, set()).add(frame)
     for kind, where in frames.items():
         style: dict[str, Any] = {"marker": _MARKS[kind], "markersize": 4, "alpha": 0.7}
         axes.plot(sorted(where), [row] * len(where), linestyle="", color=colour, **style)

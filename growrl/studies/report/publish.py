@@ -9,12 +9,10 @@ from growrl.studies.folder import StudyFolder
 from growrl.studies.report import drawing, sections
 from growrl.studies.report.cautions import cautions
 from growrl.studies.report.comparisons import Comparisons, compare_all
-from growrl.studies.report.document import Block, Cautions, Picture, Table, as_html, as_markdown
+from growrl.studies.report.document import PAGE, Document, Table
 from growrl.studies.report.evidence import gather
 from growrl.studies.report.sheets import sheets
-from growrl.studies.report.trials import tuning_section
-
-_PAGE = "report.html"
+from growrl.studies.report.trials import write_trials
 
 
 @dataclass(frozen=True)
@@ -41,25 +39,24 @@ def report(
     out = StudyFolder(as_path(folder)).report if out is None else as_path(out)
     evidence = gather([as_path(path) for path in (folder, *more)], baseline)
     comparisons, doubts = compare_all(evidence), cautions(evidence)
-    blocks: list[Block] = [sections.scope(evidence)] if evidence.results else []
-    blocks += [Cautions(doubts)] if doubts else []
+    document = Document(evidence.title)
+    if evidence.results:
+        document.text(sections.scope(evidence))
+    document.cautions(doubts)
     with drawing.styled():
         if evidence.results:
-            blocks += sections.comparison_sections(evidence, comparisons)
+            sections.write_comparisons(document, evidence, comparisons)
         for number, (title, tuning) in enumerate(evidence.tunings, 1):
-            file = "tuning.png" if number == 1 else f"tuning-{number}.png"
-            blocks += tuning_section(None if title == evidence.title else title, tuning, file)
-    blocks += sections.method() if evidence.results else []
-    files = {
-        _PAGE: as_html(evidence.title, blocks).encode(),
-        "report.md": as_markdown(evidence.title, blocks).encode(),
-        **{block.file: block.png for block in blocks if isinstance(block, Picture)},
-        **sheets(evidence, comparisons),
-    }
+            document.heading("Tuning" if title == evidence.title else f"Tuning: {title}")
+            write_trials(document, tuning, "tuning.png" if number == 1 else f"tuning-{number}.png")
+    if evidence.results:
+        document.heading("Method")
+        document.text(*sections.METHOD)
+    files = document.files() | sheets(evidence, comparisons)
     taken = [name for name in files if (out / name).exists()]
-    if taken and _PAGE not in taken:
+    if taken and PAGE not in taken:
         raise GrowrlError(f"{out / taken[0]} is no part of a report. Give another --out.")
     for name, data in files.items():
         write_atomically(out / name, data)
     headline = sections.headline(evidence, comparisons)
-    return Report(out / _PAGE, evidence.baseline, headline, comparisons, doubts)
+    return Report(out / PAGE, evidence.baseline, headline, comparisons, doubts)

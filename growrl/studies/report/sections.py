@@ -1,17 +1,16 @@
 """The parts of a report that compare arms."""
 
 import statistics
-from collections.abc import Iterator
 
 from growrl.runs.wording import counted
 from growrl.studies.intervals import RESAMPLES, mean_interval
 from growrl.studies.report import figures, wording
 from growrl.studies.report.comparisons import Comparison, Comparisons, verdict
-from growrl.studies.report.document import Block, Heading, Picture, Table
+from growrl.studies.report.document import Document, Table
 from growrl.studies.report.evidence import Evidence
 
 _APART = "Arms of about one size are set side by side."
-_METHOD = (
+METHOD = (
     "A run's return is the mean over its test episodes, on which nothing was chosen. Brackets hold "
     "95% intervals over seeds: Student's for a mean, and Fieller's for a game's ratio of means.",
     "Across games, the figure is the interquartile mean (IQM) of run-by-run ratios, each game "
@@ -46,39 +45,28 @@ def headline(evidence: Evidence, comparisons: Comparisons) -> Table:
     return Table(header, [[c.arm, *_overall(c)] for c in found])
 
 
-def comparison_sections(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
+def write_comparisons(document: Document, evidence: Evidence, comparisons: Comparisons) -> None:
     if (table := headline(evidence, comparisons)).rows:
-        yield Heading(f"Against {evidence.baseline}")
-        yield table
-        yield Picture(
-            "relative.png",
-            figures.relative_returns(evidence, comparisons),
-            f"Across games, with 95% intervals. The grey line is the Pareto front. {_APART}",
-        )
-    yield from _controls(evidence, comparisons)
-    yield Heading("Return against size")
-    yield Picture(
-        "size.png",
-        figures.return_against_size(evidence),
-        "Means over seeds with 95% intervals, which the frame may cut. Faint marks are runs. "
-        + _APART,
-    )
-    yield Heading("Learning curves")
-    yield Picture(
-        "curves.png",
-        figures.learning_curves(evidence),
+        document.heading(f"Against {evidence.baseline}")
+        document.table(*table)
+        caption = f"Across games, with 95% intervals. The grey line is the Pareto front. {_APART}"
+        document.picture("relative.png", figures.relative_returns(evidence, comparisons), caption)
+    _write_controls(document, evidence, comparisons)
+    document.heading("Return against size")
+    caption = "Means over seeds with 95% intervals, which the frame may cut. Faint marks are runs."
+    document.picture("size.png", figures.return_against_size(evidence), f"{caption} {_APART}")
+    document.heading("Learning curves")
+    caption = (
         "Means over seeds, with a band of one standard error. Any marks below show where a phase "
-        "began in some seed, one row an arm.",
+        "began in some seed, one row an arm."
     )
-    yield Heading("Game by game")
+    document.picture("curves.png", figures.learning_curves(evidence), caption)
+    document.heading("Game by game")
     for game in evidence.games:
-        yield Heading(game, 3)
-        yield _game_table(evidence, comparisons, game)
-    yield from _grid(evidence)
-
-
-def method() -> list[Block]:
-    return [Heading("Method"), *_METHOD]
+        document.heading(game, 3)
+        document.table(*_game_table(evidence, comparisons, game))
+    if evidence.grid:
+        _write_grids(document, evidence)
 
 
 def _overall(comparison: Comparison) -> list[str]:
@@ -99,7 +87,7 @@ def _on_game(comparison: Comparison | None, game: str) -> list[str]:
     return [wording.estimate(ratio), verdict(ratio, comparison.samples[game].seeds)]
 
 
-def _controls(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
+def _write_controls(document: Document, evidence: Evidence, comparisons: Comparisons) -> None:
     found = [
         comparisons[arm, control]
         for arm, controls in evidence.controls.items()
@@ -108,8 +96,8 @@ def _controls(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
     ]
     if not found:
         return
-    yield Heading("Against the controls")
-    yield "An arm's method earns credit only where the arm is higher than its controls."
+    document.heading("Against the controls")
+    document.text("An arm's method earns credit only where the arm is higher than its controls.")
     header = ["arm", "control", "game", "size", "seeds", "relative return", "verdict"]
     rows = []
     for c in found:
@@ -118,7 +106,7 @@ def _controls(evidence: Evidence, comparisons: Comparisons) -> Iterator[Block]:
         for game, sample in c.samples.items():
             part = evidence.parameters(c.arm, game) / evidence.parameters(c.reference, game)
             rows.append(["", "", game, wording.share(part), str(sample.seeds), *_on_game(c, game)])
-    yield Table(header, rows, text=3)
+    document.table(header, rows, words=3)
 
 
 def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Table:
@@ -141,11 +129,9 @@ def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Tabl
     return Table([*header, f"relative to {evidence.baseline}", "verdict"], rows)
 
 
-def _grid(evidence: Evidence) -> Iterator[Block]:
-    if not evidence.grid:
-        return
-    yield Heading("The scratch controls' grids")
-    yield "Each was chosen by validation return, on seeds that the comparison does not use."
+def _write_grids(document: Document, evidence: Evidence) -> None:
+    document.heading("The scratch controls' grids")
+    document.text("Each was chosen by validation return, on seeds that its comparison leaves out.")
     header = ["control", "game", "network", "learning rate", "validation return", ""]
     rows = [
         [
@@ -155,4 +141,4 @@ def _grid(evidence: Evidence) -> Iterator[Block]:
         ]
         for point in evidence.grid
     ]
-    yield Table(header, rows, text=3)
+    document.table(header, rows, words=3)

@@ -1,7 +1,7 @@
 """The part of a report that describes tuning."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import accumulate
 
 from matplotlib.axes import Axes
@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from growrl.studies.records import TrialRecord, Tuning
 from growrl.studies.report import drawing, wording
 from growrl.studies.report.cautions import some
-from growrl.studies.report.document import Block, Cautions, Heading, Picture, Table
+from growrl.studies.report.document import Document
 
 _BEST_SHOWN = 10
 _WINNER = "*"
@@ -19,11 +19,10 @@ _FEWEST_ROWS = 8
 _STATES = {"pruned": "stopped early"}  # Optuna's word means something else here
 
 
-def tuning_section(title: str | None, tuning: Tuning, file: str) -> Iterator[Block]:
+def write_trials(document: Document, tuning: Tuning, file: str) -> None:
     states = Counter(_STATES.get(trial.state, trial.state) for trial in tuning.trials)
     scored = [(t.score, t) for t in tuning.trials if t.state == "complete" and t.score is not None]
-    yield Heading(f"Tuning: {title}" if title else "Tuning")
-    yield (
+    document.text(
         f"Trials: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}. "
         f"A score is {tuning.measure}. Seeds: {wording.seed_list(tuning.seeds)}. The best of "
         "many noisy scores is too high: quote the winners' test returns on fresh seeds instead."
@@ -33,16 +32,14 @@ def tuning_section(title: str | None, tuning: Tuning, file: str) -> Iterator[Blo
         notes.append(f"Failed: {some(failed)}.")
     if tuning.importances and len(scored) < _ENOUGH_TRIALS:
         notes.append(f"Importances from {len(scored)} complete trials are mostly noise.")
-    if notes:
-        yield Cautions(notes)
+    document.cautions(notes)
     if not scored:
         return
-    yield Picture(
-        file,
-        _figure(tuning, scored),
+    caption = (
         "Ringed trials were run again on fresh seeds. A stopped trial shows its last, partial "
-        "score. Importances are Optuna's PED-ANOVA for the score, and add up to 1.",
+        "score. Importances are Optuna's PED-ANOVA for the score, and add up to 1."
     )
+    document.picture(file, _figure(tuning, scored), caption)
     ranked = sorted(scored, key=lambda pair: (pair[1].number not in tuning.winners, -pair[0]))
     rows = [
         [
@@ -53,8 +50,8 @@ def tuning_section(title: str | None, tuning: Tuning, file: str) -> Iterator[Blo
         ]
         for score, trial in ranked[: max(_BEST_SHOWN, len(tuning.winners))]
     ]
-    yield f"The best trials. Those with {_WINNER} are the winners."
-    yield Table(["trial", "score", "parameters", "settings"], rows)
+    document.text(f"The best trials. Those with {_WINNER} are the winners.")
+    document.table(["trial", "score", "parameters", "settings"], rows)
 
 
 def _name(setting: str) -> str:
@@ -75,9 +72,8 @@ def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
     _draw_trials(history, numbers, scores, won)
     best = list(accumulate(scores, max))
     history.step(numbers, best, where="post", color=drawing.INK, zorder=1, label="best so far")
-    if cut := [
-        (t.number, t.score) for t in tuning.trials if t.state == "pruned" and t.score is not None
-    ]:
+    stopped = [trial for trial in tuning.trials if trial.state == "pruned"]
+    if cut := [(trial.number, trial.score) for trial in stopped if trial.score is not None]:
         history.plot(*zip(*cut, strict=True), "x", color=drawing.GREY, label="stopped early")
     history.set(title="History", xlabel="trial", ylabel="validation score")
     history.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -96,9 +92,7 @@ def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
     return drawing.png(figure)
 
 
-def _draw_trials(
-    axes: Axes, at: list[int] | list[float], scores: list[float], won: list[int]
-) -> None:
+def _draw_trials(axes: Axes, at: Sequence[float], scores: list[float], won: list[int]) -> None:
     axes.plot(at, scores, "o", color=drawing.BLUE, markersize=5, label="complete")
     ringed = [at[place] for place in won], [scores[place] for place in won]
     axes.plot(*ringed, "o", color=drawing.RED, fillstyle="none", markersize=11)

@@ -1,18 +1,25 @@
-"""`growrl.tune`: the trials, and then the winners on fresh seeds."""
+"""`growrl.tune`: the trials, and then the winners on seeds that did not choose them."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import optuna
+from optuna.trial import FrozenTrial, TrialState
 
-from growrl.errors import GrowrlError, within
-from growrl.files import PathLike, as_path, search_working_folder
+from growrl.errors import GrowrlError, StoppedError
+from growrl.files import PathLike, as_path, write_atomically
+from growrl.runs.toml_files import dump_settings
+from growrl.studies.arms import checked_arm
+from growrl.studies.design import Treatment, dense_treatment
 from growrl.studies.folder import StudyFolder
-from growrl.studies.launch import Execution, conclude, running
-from growrl.studies.tuning.plan import read_tuning
+from growrl.studies.intervals import pareto_front
+from growrl.studies.launch import Execution, running
+from growrl.studies.runner import Runner
+from growrl.studies.sweep import Sweep
 from growrl.studies.tuning.search import Search
 from growrl.studies.tuning.stopping import BelowMedian
-from growrl.studies.tuning.store import open_store
-from growrl.studies.tuning.winners import search_and_retest
+from growrl.studies.tuning.store import TrialStore, open_store
 
 
 def tune(
@@ -35,7 +42,7 @@ def tune(
         storage: An Optuna storage URL, in place of the file's.
     """
     source, execution = as_path(study), Execution(workers=workers, cluster=cluster)
-    search, folder = plan_search(source, local=cluster is None), StudyFolder.of(source, out)
+    search, folder = Search(source, local=cluster is None), StudyFolder.of(source, out)
     options = search.spec.tune.replace(storage=storage or search.spec.tune.storage)
     if pruner and not options.stops_early:
         raise GrowrlError(
@@ -48,14 +55,74 @@ def tune(
     ):
         store.require_same(search.terms())
         folder.keep_source(source)
-        manifest = runner.drive(lambda: search_and_retest(search, runner, store))
-    conclude(runner, manifest)
+        runner.drive(lambda: _search_and_retest(search, runner, store))
     return store.study
 
 
-def plan_search(source: Path, *, local: bool) -> Search:
-    """Check the tuning file `source`. Nothing is written."""
-    search_working_folder()
-    spec = read_tuning(source)
-    with within(source):
-        return Search(spec, local=local)
+async def _search_and_retest(search: Search, runner: Runner, store: TrialStore) -> None:
+    spec = search.spec
+    repeats = (spec.tune.winners + 2 if spec.tune.winners else 0) * len(spec.fresh_seeds)
+    runner.progress.unplanned["winners"] = repeats * search.frames // len(spec.seeds)
+    await search.run(runner, store)
+    del runner.progress.unplanned["winners"]
+    complete = [trial for trial in store.trials() if trial.state == TrialState.COMPLETE]
+    if not complete:
+        raise StoppedError("No trial completed. Mend what the failures say, and raise tune.trials.")
+    best = choose(complete, spec.tune.winners)
+    if not best:
+        return
+    winners = [search.space.treatment(f"trial {t.number}", t.user_attrs["settings"]) for t in best]
+    _write_settings(search, runner.folder, winners)
+    runner.observer.say(
+        f"Running {', '.join(winner.name for winner in winners)} on fresh seeds, beside the "
+        f"default. Their settings are in {runner.folder.winners}"
+    )
+    sweep = _rematch(search, winners)
+    sweep.manifest.tuning = search.describe(store, [trial.number for trial in best])
+    await sweep.run(runner)
+
+
+def choose(complete: list[FrozenTrial], count: int) -> list[FrozenTrial]:
+    """The best distinct trials; with two objectives, some spread along the Pareto front."""
+    if len(complete[0].values) == 1:
+        distinct: dict[str, FrozenTrial] = {}
+        for trial in sorted(complete, key=lambda trial: -trial.values[0]):
+            distinct.setdefault(repr(sorted(trial.params.items())), trial)
+        return list(distinct.values())[:count]
+    front = pareto_front([(trial.values[1], trial.values[0]) for trial in complete])
+    places = np.linspace(len(front) - 1, 0, min(count, len(front))).round()
+    return [complete[front[int(place)]] for place in places]
+
+
+def _write_settings(search: Search, folder: StudyFolder, winners: list[Treatment]) -> None:
+    """One file a game, since a share of the dense network is another count in each."""
+    for old in folder.winners.glob("trial-*.toml"):
+        old.unlink()
+    for winner in winners:
+        for game in search.spec.games:
+            job = search.design.job(winner, game, search.spec.fresh_seeds[0])
+            name = f"{winner.name.replace(' ', '-')}-{job.key.rpartition('-seed')[0]}.toml"
+            comment = f"The settings of {winner.name}, for: growrl train --config {name}"
+            if job.parent:
+                comment += (
+                    f"\nIt was tuned as a branch off the dense run at frame {job.frames.start}. "
+                    f"To run it so,\nadd a folder that stops there: --from ../runs/{job.parent.key}"
+                )
+            layers = search.design.layers(winner, game)
+            write_atomically(folder.winners / name, dump_settings(layers, comment).encode())
+
+
+def _rematch(search: Search, winners: list[Treatment]) -> Sweep:
+    """A sweep of the winners, the dense run, and the default schedule at each winner's size."""
+    design, default, seeds = search.design, search.space.default, search.spec.fresh_seeds
+    dense, rivals, arms = checked_arm(design, dense_treatment(), seeds), {}, []
+    for winner in winners:
+        sized = replace(default, name=f"default at the size of {winner.name}", size=winner.size)
+        if "target_parameters" in (schedule := winner.settings.get("schedule", {})):
+            sized = sized.changed(schedule={"target_parameters": schedule["target_parameters"]})
+        same = (sized.size, sized.settings) == (default.size, default.settings)
+        rival = checked_arm(design, default if same else sized, seeds)
+        arms.append(checked_arm(design, winner, seeds))
+        if rival.record.definition != dense.record.definition:
+            rivals[rival.name], arms[-1].record.controls["default"] = rival, rival.name
+    return Sweep(design, [dense, *rivals.values(), *arms])

@@ -4,19 +4,20 @@ import asyncio
 import statistics
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
-from growrl.errors import GrowrlError, StoppedError
+from growrl.errors import GrowrlError, StoppedError, within
 from growrl.studies.design import Design
 from growrl.studies.intervals import relative
-from growrl.studies.records import Manifest, Tuning, write_record
+from growrl.studies.records import Manifest, Tuning
 from growrl.studies.report.wording import span
 from growrl.studies.runner import RunFailedError, Runner, settle
 from growrl.studies.tuning import stopping
-from growrl.studies.tuning.plan import TuneSpec
+from growrl.studies.tuning.plan import read_tuning
 from growrl.studies.tuning.space import Space
 from growrl.studies.tuning.store import HEARTBEAT_SECONDS, TrialStore
 
@@ -24,12 +25,13 @@ _LOOK_SECONDS = 1.0
 
 
 class Search:
-    """Making one checks the whole study, and writes nothing."""
+    """Making one checks the whole tuning file `source`, and writes nothing."""
 
-    def __init__(self, spec: TuneSpec, *, local: bool = True) -> None:
-        self.spec, self.local = spec, local
-        self.design = Design(spec, [spec.branch_at], local=local)
-        self.space = Space(spec, self.design)
+    def __init__(self, source: Path, *, local: bool = True) -> None:
+        self.spec = spec = read_tuning(source)
+        with within(source):
+            self.design = Design(spec, [spec.branch_at], local=local)
+            self.space = Space(spec, self.design)
         self.cells = [(game, seed) for seed in spec.seeds for game in spec.games]
         self.frames = sum(len(self.design.job(self.space.default, *c).frames) for c in self.cells)
         """What a whole trial has to play."""
@@ -39,7 +41,7 @@ class Search:
         """Run trials until the study has its number, and none is running anywhere."""
         store.reclaim(starting=True)
         self._save(runner, store)
-        self._foresee(runner, store)
+        runner.progress.unplanned["trials"] = store.left() * self.frames
         if len(self.spec.games) > 1 and store.left():
             await self._measure_dense(runner)
         active: dict[asyncio.Task[None], optuna.Trial] = {}
@@ -51,7 +53,7 @@ class Search:
                 for _ in range(min(room, store.left())):
                     trial = store.ask()
                     active[asyncio.create_task(self._attend(runner, store, trial))] = trial
-                self._foresee(runner, store)
+                runner.progress.unplanned["trials"] = store.left() * self.frames
                 waited = list(active) or [asyncio.create_task(asyncio.sleep(_LOOK_SECONDS))]
                 ended, _ = await asyncio.wait(
                     waited, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED
@@ -67,9 +69,9 @@ class Search:
                     store.reclaim(starting=False)
         finally:
             if active:
-                runner.stop()
+                runner.stopping.set()
                 await asyncio.gather(*active, return_exceptions=True)
-        runner.progress.unplanned.pop("trials", None)
+        del runner.progress.unplanned["trials"]
         self._save(runner, store)
 
     def describe(self, store: TrialStore, winners: list[int]) -> Tuning:
@@ -97,14 +99,9 @@ class Search:
             "lists of choices": {name: list(own.choices) for name, own in dimensions.items()},
         }
 
-    def _foresee(self, runner: Runner, store: TrialStore) -> None:
-        left = store.left()
-        runner.progress.unplanned["trials"] = (left * len(self.cells), left * self.frames)
-
     def _save(self, runner: Runner, store: TrialStore) -> None:
         tuning, title = self.describe(store, []), self.spec.title or "study"
-        manifest = Manifest(title=title, baseline="dense", arms=[], runs=[], tuning=tuning)
-        write_record(runner.folder.manifest, manifest)
+        runner.save(Manifest(title=title, baseline="dense", arms=[], runs=[], tuning=tuning))
 
     async def _measure_dense(self, runner: Runner) -> None:
         """Games differ in scale, so a trial's returns count relative to the dense run's."""
@@ -154,10 +151,7 @@ class Search:
 
         for done, job in enumerate(jobs):
             game, later = job.settings.env, jobs[done + 1 :]
-            runner.progress.unplanned[trial.number] = (
-                len(later),
-                sum(len(j.frames) for j in later),
-            )
+            runner.progress.unplanned[trial.number] = sum(len(job.frames) for job in later)
             for step, frame in enumerate(stopping.rung_frames(job) if early and not done else []):
                 await runner.advance(job, frame)
                 recent = stopping.recent_return(job, runner.folder.run(job), frame)

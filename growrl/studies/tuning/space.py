@@ -13,6 +13,7 @@ from growrl.options import Options, clean_keys, read_share
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment
+from growrl.studies.spec import LISTED_ABOVE
 from growrl.studies.tuning.plan import TuneSpec
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.triggers import as_trigger
@@ -26,7 +27,6 @@ _PLANS = (
 )
 _ALWAYS = ("plan", "trigger", "tolerance", "lr_restart", "size")
 _STEP_SETTING = re.compile(r"schedule\.plan\.(\d{1,4})\.(\w+)")
-_UNTUNABLE = {"env": "games", "seed": "seeds"}
 
 Point = dict[str, Any]
 
@@ -74,8 +74,8 @@ class Space:
 
     def __init__(self, spec: TuneSpec, design: Design) -> None:
         self._spec, self._design = spec, design
-        own = {"strategy": "grow-prune"} if spec.tune.default_space else {}
-        own = {} if "strategy" in spec.settings else own
+        wanted = spec.tune.default_space and "strategy" not in spec.settings
+        own = {"strategy": "grow-prune"} if wanted else {}
         self.default = Treatment("default", own, spec.tune.size, spec.branch_at)
         self._check({})
         with within("space"):
@@ -122,7 +122,7 @@ class Space:
         return replace(self.default, name=name, size=size).changed(**settings)
 
     def _settings(self, point: Point, game: str | None = None) -> Settings:
-        return self._design.job(self.treatment("", point), game or self._spec.games[0], 0).settings
+        return self._design.settings(self.treatment("", point), game or self._spec.games[0])
 
     def _check(self, point: Point) -> None:
         for game in self._spec.games:
@@ -205,8 +205,8 @@ def _flattened(space: Mapping[str, Any]) -> dict[str, Any]:
     schedule = values.pop("schedule", {})
     if not isinstance(schedule, Mapping):
         raise GrowrlError("schedule: name one of its settings, as in schedule.patience.")
-    for key in values.keys() & _UNTUNABLE.keys():
-        raise GrowrlError(f"{key}: every trial spans all `{_UNTUNABLE[key]}`. Remove it.")
+    for key in values.keys() & LISTED_ABOVE.keys():
+        raise GrowrlError(f"{key}: every trial spans all `{LISTED_ABOVE[key]}`. Remove it.")
     values |= {f"schedule.{key}": value for key, value in clean_keys(schedule).items()}
     if isinstance(values.get("schedule.plan"), Mapping):
         for place, step in values.pop("schedule.plan").items():

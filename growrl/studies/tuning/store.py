@@ -79,10 +79,8 @@ class TrialStore:
         """By the trial's number, so that a resumed search or a second process repeats no draw."""
         if not self.own_sampler:
             seeds = np.random.SeedSequence([self.options.sampler_seed, trial.number])
-            seed, at_random = (
-                int(seeds.generate_state(1)[0]),
-                min(10, max(4, self.options.trials // 4)),
-            )
+            seed = int(seeds.generate_state(1)[0])
+            at_random = min(10, max(4, self.options.trials // 4))
             self.study.sampler = TPESampler(seed=seed, n_startup_trials=at_random)
 
     def beat(self, trial: optuna.Trial) -> None:
@@ -106,14 +104,12 @@ class TrialStore:
 
     def records(self) -> list[TrialRecord]:
         return [
-            TrialRecord.model_validate(
-                {
-                    "number": trial.number,
-                    "state": _state(trial),
-                    "settings": trial.params,
-                    "score": trial.values[0] if trial.values else None,
-                    **{key: trial.user_attrs.get(key) for key in ("parameters", "error")},
-                }
+            TrialRecord(
+                number=trial.number,
+                state=_state(trial),
+                settings=trial.params,
+                score=trial.values[0] if trial.values else None,
+                **{key: trial.user_attrs.get(key) for key in ("parameters", "error")},
             )
             for trial in self.trials()
         ]
@@ -122,8 +118,8 @@ class TrialStore:
         scores = [t.values[0] for t in self.trials() if t.state == TrialState.COMPLETE]
         if len(scores) < _FEWEST_FOR_IMPORTANCES or len(set(scores)) == 1:
             return {}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it warns that a target is minimised, as this one is
+        # It warns that a target is minimised, as this one is.
+        with warnings.catch_warnings(action="ignore"):
             found = optuna.importance.get_param_importances(
                 self.study, target=lambda trial: -trial.values[0]
             )
@@ -147,8 +143,7 @@ def open_store(
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = _connect(folder, options.storage)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ExperimentalWarning)
+        with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
             study = optuna.create_study(
                 storage=storage,
                 study_name=options.name,
@@ -174,9 +169,7 @@ def open_store(
 
 
 def _connect(folder: StudyFolder, url: str | None) -> optuna.storages.RDBStorage:
-    path = (
-        folder.database.absolute()
-    )  # the study that `tune` returns may outlive the working folder
+    path = folder.database.absolute()  # the returned study may outlive the working folder
 
     def embedded() -> sqlite3.Connection:  # not by URL, in which a path's ? and % would be syntax
         return sqlite3.connect(path, timeout=60, check_same_thread=False)
@@ -209,7 +202,7 @@ def _cause(error: Exception) -> str:
     return str(getattr(error, "orig", None) or error).partition("\n")[0].rstrip(".")
 
 
-def _state(trial: FrozenTrial) -> str:
+def _state(trial: FrozenTrial) -> Any:
     if trial.state == TrialState.FAIL:
         return "failed" if "error" in trial.user_attrs else "interrupted"
     return trial.state.name.lower()
