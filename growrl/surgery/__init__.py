@@ -5,13 +5,14 @@ import sys
 from growrl.surgery.analysis import layers as _layers
 from growrl.surgery.analysis import state as _state
 from growrl.surgery.analysis.calling import call
+from growrl.surgery.analysis.dendrite_kinds import dendrite_kind
 from growrl.surgery.analysis.layers import Dendrite, dendrites_of, mask_of
 from growrl.surgery.analysis.layouts import register_layer
 from growrl.surgery.analysis.sizes import Size, count_parameters, size
 from growrl.surgery.analysis.state import is_wrapped
 from growrl.surgery.analysis.units import Units
 from growrl.surgery.distillation.operation import adopt, distill
-from growrl.surgery.operations.growing import add_dendrites, dendrite_kind, widen
+from growrl.surgery.operations.growing import add_dendrites, widen
 from growrl.surgery.operations.pruning import prune
 from growrl.surgery.operations.ranking import OutOfReachError
 from growrl.surgery.operations.recycling import dormant_share, recycle

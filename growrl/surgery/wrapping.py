@@ -1,7 +1,6 @@
 """Preparing any network for the operations, and describing what they can do to it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,17 +10,8 @@ from growrl.errors import GrowrlError
 from growrl.plugins import fault, running
 from growrl.surgery.analysis.calling import call_as, first_line, map_tensors, placement, tensors_in
 from growrl.surgery.analysis.layers import dendrites_of, stages_of
-from growrl.surgery.analysis.layouts import named_tensors
 from growrl.surgery.analysis.sizes import count_masked, count_parameters, macs_by_layer
-from growrl.surgery.analysis.state import (
-    ATTRIBUTE,
-    Convention,
-    Wrapping,
-    autograd,
-    in_mode,
-    is_wrapped,
-    observing,
-)
+from growrl.surgery.analysis.state import ATTRIBUTE, Convention, Wrapping, autograd, observing
 from growrl.surgery.operations.selection import OPERATIONS, NetworkAnalysis
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -68,21 +58,17 @@ def wrap(
         raise GrowrlError("example_input holds no tensor. Give a batch that the network takes.")
     convention, outputs = _convention(net, example)
     if action_values is not None:
-        _check_action_values(action_values, outputs)
-    wrapping = getattr(net, ATTRIBUTE) if is_wrapped(net) else Wrapping(example, convention, dtype)
+        with running("function", action_values), autograd(False):
+            values = action_values(outputs)
+        if not isinstance(values, Tensor) or values.ndim != 2 or values.isnan().any():
+            what = "must give action values as [states, actions], no NaN"
+            raise fault("function", action_values, what)
+    wrapping = vars(net).setdefault(ATTRIBUTE, Wrapping(example, convention, dtype))
     wrapping.example, wrapping.convention, wrapping.dtype = example, convention, dtype
     wrapping.action_values = action_values or wrapping.action_values
-    setattr(net, ATTRIBUTE, wrapping)
     # The other operations' limits are normal for a custom layer or a norm, and worth no warning.
     NetworkAnalysis(net).warn(["prune"])
     return net
-
-
-def _check_action_values(function: Callable[[Any], Tensor], outputs: Any) -> None:
-    with running("function", function), autograd(False):
-        values = function(outputs)
-    if not isinstance(values, Tensor) or values.ndim != 2 or values.isnan().any():
-        raise fault("function", function, "must give action values as [states, actions], no NaN")
 
 
 def _convention(net: nn.Module, example: Any) -> tuple[Convention, Any]:
@@ -95,7 +81,7 @@ def _convention(net: nn.Module, example: Any) -> tuple[Convention, Any]:
     errors = []
     for convention in conventions:
         try:
-            with _first_run(net):
+            with observing(net):
                 outputs = call_as(convention, net, map_tensors(lambda t: t.clone(), example))
         except Exception as error:
             errors.append(error)
@@ -111,42 +97,22 @@ def _convention(net: nn.Module, example: Any) -> tuple[Convention, Any]:
     ) from cause
 
 
-@contextmanager
-def _first_run(net: nn.Module) -> Iterator[None]:
-    """Lazy layers take their shapes on the first run, which must therefore not be undone."""
-    if not any(map(nn.parameter.is_lazy, named_tensors(net).values())):
-        with observing(net):
-            yield
-        return
-    with in_mode(net, training=False), autograd(False):
-        yield
-
-
 def describe(net: nn.Module) -> list[LayerRow]:
     """A row for each layer of a wrapped network, with what is left alone and why."""
     analysis, macs, rows = NetworkAnalysis(net), macs_by_layer(net), []
     for name, layer in analysis.layers.items():
-        main = max(layer.parameters(), key=lambda p: p.numel(), default=None)
-        shape = () if main is None else tuple(main.shape)
-        stages = stages_of(layer)
-        reasons = {
-            operation: reason
-            for operation in OPERATIONS
-            if analysis.applies(operation, layer) and (reason := analysis.reason(operation, layer))
-        }
-        sparsity = (
-            0.0 if main is None else sum(map(count_masked, stages)) / main.numel() / len(stages)
+        main = max(layer.parameters(), key=Tensor.numel, default=None)
+        stages, meant = stages_of(layer), [op for op in OPERATIONS if analysis.applies(op, layer)]
+        masked = sum(map(count_masked, stages))
+        row = LayerRow(
+            name=name,
+            kind=type(layer).__name__,
+            shape=() if main is None else tuple(main.shape),
+            dendrites=len(dendrites_of(layer)),
+            parameters=count_parameters(layer),
+            macs=macs[name],
+            sparsity=0.0 if main is None else masked / main.numel() / len(stages),
+            left_alone={op: reason for op in meant if (reason := analysis.reason(op, layer))},
         )
-        rows.append(
-            LayerRow(
-                name,
-                type(layer).__name__,
-                shape,
-                len(dendrites_of(layer)),
-                count_parameters(layer),
-                macs[name],
-                sparsity,
-                reasons,
-            )
-        )
+        rows.append(row)
     return rows

@@ -1,7 +1,7 @@
 """What units do on some batches, measured where the next layers read them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.calling import Loss, intercept, loss_on, run_on
 from growrl.surgery.analysis.groups import Group
-from growrl.surgery.analysis.positions import by_unit
 from growrl.surgery.analysis.state import observing
 
 
@@ -50,45 +49,48 @@ class Activity:
     ) -> dict[Group, Tensor]:
         # Layers that read the same states add up. A layer's second call reads other states.
         parts: dict[Group, dict[Any, Tensor]] = {group: {} for group in self.groups}
+        readers = {layer for group in self.groups for layer in group.readers}
         for number, batch in enumerate(self.batches):
             calls: Counter[nn.Module] = Counter()
-            for layer, x, gradient in self._read(batch, loss):
+            for layer, x, gradient in read_inputs(self.net, readers, batch, loss):
                 calls[layer] += 1
                 for group in (group for group in self.groups if layer in group.sites):
                     site = group.sites[layer]
                     moved = [t.movedim(site.axis, 0) for t in measures(x, gradient)]
                     shape = (len(site.units), moved[0].shape[1] if x.ndim > 1 else 1, -1)
                     sums = torch.stack([t.reshape(shape).float().sum(2) for t in moved], 2)
-                    key = number, calls[layer], shape[1]
-                    parts[group][key] = by_unit(site, group.width, sums) + parts[group].get(key, 0)
+                    key, own = (number, calls[layer], shape[1]), site.units >= 0
+                    total = parts[group].setdefault(key, torch.zeros(group.width, *sums.shape[1:]))
+                    total.index_add_(0, site.units[own], sums.cpu()[own])
         # Nothing is known against a group that the batches do not reach, so it counts as active.
         return {
             group: torch.cat([*part.values()] or [torch.ones(group.width, 1, 3)], 1).transpose(0, 2)
             for group, part in parts.items()
         }
 
-    def _read(self, batch: Any, loss: Loss | None) -> list[tuple[nn.Module, Tensor, Tensor]]:
-        """Each call of a reader, with its input and the loss's gradient there."""
-        layers: list[nn.Module] = []
-        seen: list[Tensor] = []
 
-        def visit(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
-            if loss and not torch.is_grad_enabled():
-                return compute()
-            # A copy of its own, so that the gradient is that through this reader alone.
-            layers.append(layer)
-            seen.append(inputs[0].clone().requires_grad_(loss is not None))
-            return compute(seen[-1])
+def read_inputs(
+    net: nn.Module, layers: Iterable[nn.Module], batch: Any, loss: Loss | None = None
+) -> list[tuple[nn.Module, Tensor, Tensor]]:
+    """Each call of `layers` on `batch`, with its input and, given a loss, the gradient there."""
+    called: list[nn.Module] = []
+    seen: list[Tensor] = []
 
-        with observing(self.net, grad=loss is not None):
-            intercept({layer for group in self.groups for layer in group.readers}, visit)
-            if loss is None:
-                run_on(self.net, batch)
-                return list(zip(layers, seen, seen, strict=True))
-            value = loss_on(self.net, loss, batch)
-            if not seen:
-                raise GrowrlError(
-                    "The loss does not run `net`. Compute it from its first argument."
-                )
-            gradients = torch.autograd.grad(value, seen, materialize_grads=True)
-        return list(zip(layers, map(Tensor.detach, seen), gradients, strict=True))
+    def visit(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
+        if loss and not torch.is_grad_enabled():
+            return compute()
+        # A copy of its own, so that the gradient is that through this reader alone.
+        called.append(layer)
+        seen.append(inputs[0].clone().requires_grad_(loss is not None))
+        return compute(seen[-1])
+
+    with observing(net, grad=loss is not None):
+        intercept(layers, visit)
+        if loss is None:
+            run_on(net, batch)
+            return list(zip(called, seen, seen, strict=True))
+        value = loss_on(net, loss, batch)
+        if not seen:
+            raise GrowrlError("The loss does not run `net`. Compute it from its first argument.")
+        gradients = torch.autograd.grad(value, seen, materialize_grads=True)
+    return list(zip(called, map(Tensor.detach, seen), gradients, strict=True))

@@ -1,8 +1,9 @@
 """Feeding a network: its example input, the caller's batches, and the caller's loss."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, list | tuple):
         return [tensor for item in tree for tensor in tensors_in(item)]
     return []
+
+
+def shapes_in(tree: Any) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in tensors_in(tree)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -147,14 +152,10 @@ def inputs_of(net: nn.Module, batch: Any) -> Any:
 def run_on(net: nn.Module, batch: Any) -> Any:
     """The network's output on one of the caller's batches."""
     inputs = inputs_of(net, batch)
-    try:
+    given, wanted = (shapes_in(tree) for tree in (inputs, wrapping_of(net).example))
+    problem = f"The network fails on a batch of shape {given}"
+    with explained(problem, f"Give batches like its example, {wanted}"):
         return call(net, inputs)
-    except (RuntimeError, IndexError) as error:
-        shapes = [[list(t.shape) for t in tensors_in(x)] for x in (inputs, example_input(net))]
-        raise GrowrlError(
-            f"The network fails on a batch of shape {shapes[0]} ({first_line(error)}). "
-            f"Give batches like its example, {shapes[1]}."
-        ) from error
 
 
 def stream(net: nn.Module, batches: Batches) -> Iterator[Any]:
@@ -174,15 +175,15 @@ def stream(net: nn.Module, batches: Batches) -> Iterator[Any]:
     if whole or one_tuple or not isinstance(batches, Iterable):
         yield batches
     else:
-        yield from batches
+        iterator = iter(batches)
+        if (first := next(iterator, None)) is None:
+            raise GrowrlError("batches is empty. Give at least one batch.")
+        yield from chain([first], iterator)
 
 
 def draw(net: nn.Module, batches: Batches, calls: int) -> list[Any]:
     """A few batches to measure on: `calls` from a function, or the first of an iterable."""
-    drawn = list(islice(stream(net, batches), calls if callable(batches) else _MOST_BATCHES))
-    if not drawn:
-        raise GrowrlError("batches is empty. Give at least one batch.")
-    return drawn
+    return list(islice(stream(net, batches), calls if callable(batches) else _MOST_BATCHES))
 
 
 def loss_on(net: nn.Module, loss: Loss, batch: Any) -> Tensor:
@@ -200,3 +201,14 @@ def loss_on(net: nn.Module, loss: Loss, batch: Any) -> Tensor:
 def first_line(error: BaseException) -> str:
     """An exception in a few words, to quote inside a one-line message."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+@contextmanager
+def explained(problem: str, fix: str) -> Iterator[None]:
+    """Report whatever the caller's own code raises in the block as one line, with a fix."""
+    try:
+        yield
+    except GrowrlError:
+        raise
+    except Exception as error:
+        raise GrowrlError(f"{problem} ({first_line(error)}). {fix}.") from error

@@ -16,35 +16,31 @@ import torch
 from torch import Tensor, nn
 
 from growrl.surgery.analysis.calling import map_tensors
-from growrl.surgery.analysis.paths import Path, replay
+from growrl.surgery.analysis.paths import Trace
 from growrl.surgery.analysis.state import autograd
 
 
-class _Link(torch.autograd.Function):
-    """A copy of `value` that autograd takes to depend on `sources`."""
-
-    @staticmethod
-    def forward(context: Any, value: Tensor, *sources: Tensor) -> Tensor:
-        return value.clone()
-
-
 class _Marker(nn.Module):
+    layer: nn.Module | None
+
     def __init__(self, layer: nn.Module | None) -> None:
         super().__init__()
         vars(self)["layer"] = layer
 
     def forward(self, sources: Sequence[Tensor], value: Tensor) -> Tensor:
+        """A copy of `value` that autograd takes to depend on `sources`."""
         # The anchor gives the output a gradient even if the input is an observation.
         anchor = torch.zeros((), requires_grad=True)
         with torch.enable_grad():
-            linked: Tensor = _Link.apply(value, anchor, *sources)  # type: ignore[no-untyped-call]
-        return linked
+            return value + 0 * sum((s.sum().nan_to_num(0, 0, 0) for s in sources), anchor)
 
 
-def direct_readers(
-    net: nn.Module, layers: Collection[nn.Module], paths: Sequence[Path]
-) -> dict[nn.Module, set[nn.Module | None]]:
-    """For each layer, the next layers that its output reaches; None is the network's output."""
+Readers = set[nn.Module | None]
+"""None stands for the network's output."""
+
+
+def find_readers(trace: Trace, passing: Collection[nn.Module]) -> dict[nn.Module, Readers]:
+    """For each layer, the next layers that its output reaches, and those behind `passing` ones."""
     import torch_pruning
 
     class OneChannel(torch_pruning.ops.DummyPruner):  # type: ignore[misc]
@@ -53,7 +49,7 @@ def direct_readers(
 
         get_in_channels = get_out_channels
 
-    markers = {layer: _Marker(layer) for layer in (*layers, None)}
+    markers = {layer: _Marker(layer) for layer in (*trace.names, None)}
     graph = torch_pruning.DependencyGraph()
     # The connections are complete before it guesses at indices, which fails on some splits and
     # complains of long chains of operations.
@@ -62,16 +58,17 @@ def direct_readers(
         graph.build_dependency(
             nn.ModuleList(markers.values()),
             example_inputs=None,
-            forward_fn=lambda *_: [t for path in paths for t in _trace(net, markers, path)],
+            forward_fn=lambda *_: _marked_outputs(trace, markers),
             customized_pruners={_Marker: OneChannel()},
             verbose=False,
         )
-    return {layer: _next_markers(graph.module2node.get(markers[layer])) for layer in layers}
+    nodes = {layer: graph.module2node.get(markers[layer]) for layer in trace.names}
+    return {layer: _next_markers(node, passing) for layer, node in nodes.items()}
 
 
-def _trace(net: nn.Module, markers: dict[nn.Module | None, _Marker], path: Path) -> list[Tensor]:
+def _marked_outputs(trace: Trace, markers: dict[nn.Module | None, _Marker]) -> list[Tensor]:
     """Every marker's output, so that those behind an argmax are in the graph too."""
-    recorded, ends = iter(path.calls), []
+    recorded, ends = iter(trace.calls), []
 
     def mark(layer: nn.Module | None, inputs: Sequence[Tensor], value: Tensor) -> Tensor:
         if not value.is_floating_point():
@@ -83,18 +80,15 @@ def _trace(net: nn.Module, markers: dict[nn.Module | None, _Marker], path: Path)
     def visit(layer: nn.Module, inputs: list[Tensor], _: Callable[..., Any]) -> Any:
         return map_tensors(partial(mark, layer, inputs), next(recorded)[1])
 
-    layers = [layer for layer in markers if layer is not None]
-    mark(None, replay(net, layers, path.script, visit, traced=True).outputs, torch.zeros(1))
+    mark(None, trace.replay(visit, traced=True), torch.zeros(1))
     return ends
 
 
-def _next_markers(start: Any) -> set[nn.Module | None]:
-    found, seen, waiting = set(), set(), list(start.outputs if start else ())
+def _next_markers(start: Any, passing: Collection[nn.Module]) -> Readers:
+    seen, waiting = set(), list(start.outputs if start else ())
     while waiting:
-        node = waiting.pop()
-        if isinstance(node.module, _Marker):
-            found.add(vars(node.module)["layer"])
-        elif node not in seen:
+        if (node := waiting.pop()) not in seen:
             seen.add(node)
-            waiting += node.outputs
-    return found
+            if not isinstance(node.module, _Marker) or node.module.layer in passing:
+                waiting += node.outputs
+    return {node.module.layer for node in seen if isinstance(node.module, _Marker)}

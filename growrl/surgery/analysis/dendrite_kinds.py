@@ -12,6 +12,16 @@ from growrl.surgery.analysis.layouts import named_tensors
 from growrl.surgery.analysis.state import seeded
 
 
+def dendrite_kind(kind: str | type[Dendrite]) -> type[Dendrite]:
+    """The class that `kind` stands for, checked to be one that a rollback can find again."""
+    found = find("dendrite", kind)
+    if not (isinstance(found, type) and issubclass(found, Dendrite)):
+        raise GrowrlError(f"kind must be a subclass of growrl.Dendrite, not {name_of(found)}.")
+    if kind_with(fingerprint(found)) is not found:
+        raise GrowrlError(f"{name_of(found)} has been defined again. Pass the newer class.")
+    return found
+
+
 def fingerprint(kind: type[Dendrite]) -> str:
     """What a blueprint knows a kind by. Nothing can be imported from it."""
     return "" if kind is Dendrite else hashlib.sha256(name_of(kind).encode()).hexdigest()[:16]

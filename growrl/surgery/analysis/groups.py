@@ -1,17 +1,17 @@
 """Groups of units that must be added or removed together, and the layers that follow them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from growrl.surgery.analysis.calling import first_line
-from growrl.surgery.analysis.coupling import direct_readers
+from growrl.surgery.analysis.coupling import find_readers
 from growrl.surgery.analysis.layers import groups_of
 from growrl.surgery.analysis.layouts import Layout, layout_of, own_tensors, width_of
-from growrl.surgery.analysis.paths import Path
+from growrl.surgery.analysis.paths import Trace
 from growrl.surgery.analysis.positions import MixedUnitsError, Site, locate
 
 IS_OUTPUT = "its units are outputs of the network"
@@ -26,6 +26,8 @@ class Group:
     sites: dict[nn.Module, Site] = field(default_factory=dict)
     locked: str | None = None
     """Why no operation may touch these units."""
+    interleaved: bool = False
+    """Whether a flatten will interleave further units with the only one, as a trial shows."""
 
     @property
     def blocks(self) -> int:
@@ -69,25 +71,18 @@ def _blocks(layer: nn.Module) -> int:
     return groups_of(layer) if makes_units(layer) else 1
 
 
-def find_groups(
-    net: nn.Module,
-    names: Mapping[nn.Module, str],
-    left_alone: Mapping[nn.Module, str],
-    paths: Sequence[Path],
-) -> list[Group]:
+def find_groups(trace: Trace, left_alone: Mapping[nn.Module, str]) -> list[Group]:
     """One group for each set of tied layers among those that make units and may be changed."""
+    names = trace.names
     makers = [layer for layer in names if layer not in left_alone and makes_units(layer)]
     try:
-        direct = direct_readers(net, names, paths)
+        reached = find_readers(trace, names.keys() - {*makers, *left_alone})
     except Exception as error:
         reason = f"autograd cannot trace the network ({first_line(error)})"
         return [Group([layer], width_of(layer), locked=reason) for layer in makers]
-    layouts = {layer: layout_of(layer) for layer in names}
-    called = {layer for path in paths for layer, _ in path.calls}
     groups: list[Group] = []
     for maker in makers:
-        group = Group([maker], width_of(maker))
-        readers = _readers(maker, direct, left_alone)
+        group, readers = Group([maker], width_of(maker)), reached[maker]
         stuck = [layer for layer in names if layer in readers and layer in left_alone]
         if None in readers or not (stuck or any(r and makes_units(r) for r in readers)):
             group.locked = IS_OUTPUT
@@ -95,7 +90,7 @@ def find_groups(
             group.locked = f"it feeds {names[stuck[0]]!r}, which is left alone"
         else:
             try:
-                group.sites = locate(net, layouts, paths, maker, [r for r in names if r in readers])
+                group.sites = locate(trace, maker, [r for r in names if r in readers])
             except MixedUnitsError as error:
                 group.locked = f"its units are mixed on their way to {names[error.args[0]]!r}"
             except Exception as error:
@@ -103,29 +98,13 @@ def find_groups(
         if not group.locked and not group.readers:
             group.locked = "its units cannot be followed to the next layer"
         for layer in names:
-            if layer not in called and not group.locked and _might_read(layer, group):
+            if layer not in trace.called and not group.locked and _might_read(layer, group):
                 group.locked = f"it may feed {names[layer]!r}, which the example does not reach"
         for other in [other for other in groups if _overlap(group, other)]:
             groups.remove(other)
             group = _merge(other, group, names)
         groups.append(group)
     return sorted(groups, key=lambda group: makers.index(group.makers[0]))
-
-
-def _readers(
-    maker: nn.Module,
-    direct: Mapping[nn.Module, set[nn.Module | None]],
-    left_alone: Mapping[nn.Module, str],
-) -> set[nn.Module | None]:
-    """All that the maker's units reach, through the layers that only pass them on."""
-    found: set[nn.Module | None] = set()
-    waiting = list(direct[maker])
-    while waiting:
-        if (layer := waiting.pop()) not in found:
-            found.add(layer)
-            if layer is not None and layer not in left_alone and not makes_units(layer):
-                waiting += direct[layer]
-    return found
 
 
 def _might_read(unreached: nn.Module, group: Group) -> bool:

@@ -1,6 +1,6 @@
 """Where each type of layer keeps its units: which axis of which tensor, and which attribute."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -146,30 +146,19 @@ def tensor_shapes(net: nn.Module) -> dict[str, tuple[int, ...]]:
 
 def named_layers(net: nn.Module) -> dict[str, nn.Module]:
     """The modules that growrl treats as a whole: those with a layout, and leaves with weights."""
-    return dict(_walk("", net, set()))
-
-
-def _walk(name: str, module: nn.Module, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    if module in seen:
-        return
-    seen.add(module)
-    if isinstance(module, nn.PReLU) and module.num_parameters == 1:
-        return
-    weighted_leaf = _has_parameters(module) and not any(map(_has_parameters, module.children()))
-    if layout_of(module) or is_sealed(module) or dendrites_of(module) or weighted_leaf:
-        yield name, module
-        return
-    for key, child in module.named_children():
-        yield from _walk(join(name, key), child, seen)
+    layers, parts = {}, set[nn.Module]()
+    for name, module in net.named_modules():
+        if module in parts or (isinstance(module, nn.PReLU) and module.num_parameters == 1):
+            continue
+        weighted_leaf = _has_parameters(module) and not any(map(_has_parameters, module.children()))
+        if layout_of(module) or is_sealed(module) or dendrites_of(module) or weighted_leaf:
+            layers[name] = module
+            parts.update(module.modules())
+    return layers
 
 
 def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None and not isinstance(module, _BAGS)
-
-
-def join(prefix: str, name: str) -> str:
-    """The dotted name of `name` inside the module called `prefix`."""
-    return f"{prefix}.{name}" if prefix else name
 
 
 def width_of(layer: nn.Module) -> int:

@@ -1,23 +1,18 @@
 """Running the example down every branch of `forward`, and replaying those runs."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from growrl.errors import GrowrlError
-from growrl.surgery.analysis.calling import (
-    Visitor,
-    call,
-    example_input,
-    first_line,
-    intercept,
-    map_tensors,
-    tensors_in,
-)
+from growrl.surgery.analysis import calling
+from growrl.surgery.analysis.calling import Visitor, map_tensors, tensors_in
+from growrl.surgery.analysis.layouts import named_layers
 from growrl.surgery.analysis.state import observing
 
 _MOST_PATHS = 12
@@ -71,19 +66,23 @@ class _Script(TorchFunctionMode):
         return result
 
 
-def replay(
+def as_it_is(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
+    """The visitor that changes nothing."""
+    return compute()
+
+
+def follow(
     net: nn.Module,
     layers: Collection[nn.Module],
-    script: Sequence[Any],
-    visit: Visitor,
-    *,
+    script: Sequence[Any] = (),
+    visit: Visitor = as_it_is,
     traced: bool = False,
 ) -> Path:
     """Run the example with `visit` in place of each layer, taking the decisions in `script`.
 
     If `traced`, autograd records what is computed from the tensors that `visit` returns.
     """
-    mode, calls, example = _Script(script), [], example_input(net)
+    mode, calls, example = _Script(script), [], calling.example_input(net)
 
     def enter(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
         if mode.depth:
@@ -98,39 +97,38 @@ def replay(
     with observing(net, grad=traced):
         if traced:
             net.requires_grad_(False)
-        intercept(layers, enter)
+        calling.intercept(layers, enter)
         with mode:
-            result = call(net, example)
+            result = calling.call(net, example)
         outputs = tuple(tensor.clone() for tensor in tensors_in(result))
     return Path(tuple(mode.answers), tuple(calls), outputs, frozenset(mode.borrowed))
 
 
-def as_it_is(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
-    """The visitor that changes nothing."""
-    return compute()
+class Trace:
+    """A wrapped network's layers, and the paths that its example takes through them.
 
+    The first is the example's own. The others are those if a condition fell the other way.
+    """
 
-def explore(net: nn.Module, layers: Collection[nn.Module]) -> list[Path]:
-    """The example's own path, then those that it would take if a condition fell the other way."""
-    try:
-        paths = [replay(net, layers, (), as_it_is)]
-    except Exception as error:
-        raise GrowrlError(
-            f"The network fails on its example input ({first_line(error)}). "
-            "Call growrl.wrap again with an input that it takes."
-        ) from error
-    waiting = _alternatives(paths[0].script, 0)
-    for _ in range(_MOST_PATHS - 1):
-        if not waiting:
-            break
-        script = waiting.pop(0)
-        try:
-            paths.append(replay(net, layers, script, as_it_is))
-        except Exception:
-            # The branch was a guard, such as an assertion.
-            continue
-        waiting += _alternatives(paths[-1].script, len(script))
-    return paths
+    def __init__(self, net: nn.Module) -> None:
+        self.net, self.layers = net, named_layers(net)
+        self.names = {layer: name for name, layer in self.layers.items()}
+        fix = "Call growrl.wrap again with an input that it takes"
+        with calling.explained("The network fails on its example input", fix):
+            self.paths = [follow(net, self.names)]
+        waiting = _alternatives(self.paths[0].script, 0)
+        # The list grows as it is read. A branch that raises was a guard, such as an assertion.
+        for script in islice(waiting, _MOST_PATHS - 1):
+            with suppress(Exception):
+                self.paths.append(follow(net, self.names, script))
+                waiting += _alternatives(self.paths[-1].script, len(script))
+        self.calls = [call for path in self.paths for call in path.calls]
+        self.called = {layer for layer, _ in self.calls}
+
+    def replay(self, visit: Visitor = as_it_is, *, traced: bool = False) -> list[Tensor]:
+        """The outputs of all paths, with `visit` in place of each layer. See `follow`."""
+        runs = (follow(self.net, self.names, path.script, visit, traced) for path in self.paths)
+        return [output for run in runs for output in run.outputs]
 
 
 def _alternatives(script: tuple[Any, ...], start: int) -> list[tuple[Any, ...]]:

@@ -5,7 +5,7 @@ where it arrives. One such pass for each bit of the unit's number, and one for i
 every position's unit, whatever `forward` permutes, flattens, splits or concatenates on the way.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from growrl.surgery.analysis.calling import map_tensors
-from growrl.surgery.analysis.layouts import Layout, width_of
-from growrl.surgery.analysis.paths import Path, replay
+from growrl.surgery.analysis.layouts import layout_of, width_of
+from growrl.surgery.analysis.paths import Trace
 
 
 class MixedUnitsError(Exception):
@@ -30,6 +30,9 @@ class Site:
     axis: int
 
 
+Sites = dict[nn.Module, Site]
+
+
 def along(values: Tensor, axis: int, like: Tensor) -> Tensor:
     """One-dimensional `values`, shaped to broadcast along `axis` of `like`."""
     return values.to(like.device).view(-1, *[1] * (like.ndim - 1 - axis % like.ndim))
@@ -40,24 +43,12 @@ def collapse(tensor: Tensor, axis: int) -> Tensor:
     return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
 
 
-def by_unit(site: Site, width: int, values: Tensor) -> Tensor:
-    """Add up `values` [positions, ...] into [units, ...], on the CPU."""
-    own, values = site.units >= 0, values.float().cpu()
-    return values.new_zeros(width, *values.shape[1:]).index_add_(0, site.units[own], values[own])
-
-
-def locate(
-    net: nn.Module,
-    layouts: Mapping[nn.Module, Layout | None],
-    paths: Sequence[Path],
-    source: nn.Module,
-    readers: Collection[nn.Module],
-) -> dict[nn.Module, Site]:
+def locate(trace: Trace, source: nn.Module, readers: Collection[nn.Module]) -> Sites:
     """The site of `source`'s units in each of `readers` that they really reach."""
     numbers = torch.arange(width_of(source))
     bits = range(max(len(numbers) - 1, 1).bit_length())
-    ones = [_spread(net, layouts, paths, source, readers, numbers >> b & 1 == 1) for b in bits]
-    zeros = [_spread(net, layouts, paths, source, readers, numbers >> b & 1 == 0) for b in bits]
+    ones = [_spread(trace, source, readers, numbers >> b & 1 == 1) for b in bits]
+    zeros = [_spread(trace, source, readers, numbers >> b & 1 == 0) for b in bits]
     sites = {}
     for reader in dict.fromkeys(reader for reader, _ in ones[0]):
         for key in (key for key in ones[0] if key[0] is reader):
@@ -73,19 +64,14 @@ def locate(
 
 
 def _spread(
-    net: nn.Module,
-    layouts: Mapping[nn.Module, Layout | None],
-    paths: Sequence[Path],
-    source: nn.Module,
-    readers: Collection[nn.Module],
-    chosen: Tensor,
+    trace: Trace, source: nn.Module, readers: Collection[nn.Module], chosen: Tensor
 ) -> dict[tuple[nn.Module, int], Tensor]:
     """For each reader and axis that could hold units, the positions that `chosen` units reach."""
     hits: dict[tuple[nn.Module, int], Tensor] = {}
-    recorded = iter([output for path in paths for _, output in path.calls])
+    recorded = iter(trace.calls)
 
     def visit(layer: nn.Module, inputs: list[Tensor], _: Callable[..., Any]) -> Any:
-        output, layout = map_tensors(Tensor.nan_to_num, next(recorded)), layouts[layer]
+        output, layout = map_tensors(Tensor.nan_to_num, next(recorded)[1]), layout_of(layer)
         if layout is not None and layer in readers:
             arrived = inputs[0].isnan()
             several = hasattr(layer, "normalized_shape")
@@ -100,6 +86,5 @@ def _spread(
             output = output.masked_fill(along(chosen, layout.axis, output), torch.nan)
         return output
 
-    for path in paths:
-        replay(net, layouts, path.script, visit)
+    trace.replay(visit)
     return hits

@@ -1,23 +1,15 @@
 """The size of a network: the parameters that it needs, and its multiply-adds per action."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
-from growrl.surgery.analysis.calling import call, example_input, intercept, tensors_in
-from growrl.surgery.analysis.layers import (
-    KINDS,
-    dendrites_of,
-    kind_of,
-    mask_of,
-    stages_of,
-    weight_of,
-)
+from growrl.surgery.analysis.calling import example_input, tensors_in
+from growrl.surgery.analysis.layers import Host, dendrites_of, mask_of, stages_of
 from growrl.surgery.analysis.layouts import layout_of, named_layers
-from growrl.surgery.analysis.state import observing
+from growrl.surgery.analysis.paths import follow
 
 
 @dataclass(frozen=True)
@@ -30,8 +22,7 @@ class Size:
 
 def size(net: nn.Module) -> Size:
     """The parameters and the multiply-adds per action of a wrapped network."""
-    macs = sum(macs_by_layer(net).values())
-    return Size(count_parameters(net), macs)
+    return Size(count_parameters(net), sum(macs_by_layer(net).values()))
 
 
 def count_parameters(net: nn.Module) -> int:
@@ -47,23 +38,15 @@ def count_masked(stage: nn.Module) -> int:
 
 def macs_by_layer(net: nn.Module) -> dict[str, int]:
     """Each layer's multiply-adds for one input, counted on the example."""
-    totals: Counter[nn.Module] = Counter()
-
-    def count(layer: nn.Module, _: list[Tensor], compute: Callable[..., Any]) -> Any:
-        output = compute()
-        for first in tensors_in(output)[:1]:
-            totals[layer] += _macs(layer, first)
-        return output
-
-    layers, example = named_layers(net), example_input(net)
-    with observing(net):
-        intercept(layers.values(), count)
-        outputs = tensors_in(call(net, example))
-    batch = _batch_size(tensors_in(example)[0], outputs)
+    layers, totals = named_layers(net), Counter[nn.Module]()
+    path = follow(net, layers.values())
+    for layer, output in path.calls:
+        totals[layer] += sum(_macs(layer, first) for first in tensors_in(output)[:1])
+    batch = _batch_size(tensors_in(example_input(net))[0], path.outputs)
     return {name: totals[layer] // batch for name, layer in layers.items()}
 
 
-def _batch_size(first_input: Tensor, outputs: list[Tensor]) -> int:
+def _batch_size(first_input: Tensor, outputs: Sequence[Tensor]) -> int:
     """The example's leading size, unless the outputs show that it has no batch axis."""
     batched = first_input.ndim > 0 and any(
         output.shape[:1] == first_input.shape[:1] and max(output.ndim, first_input.ndim) > 1
@@ -73,14 +56,12 @@ def _batch_size(first_input: Tensor, outputs: list[Tensor]) -> int:
 
 
 def _macs(layer: nn.Module, output: Tensor) -> int:
-    layout = layout_of(layer)
-    if layout is not None and kind_of(layer) in KINDS and hasattr(layer, "weight"):
+    if layout_of(layer) and isinstance(layer, Host) and hasattr(layer, "weight"):
         # Each weight, gate and link is used once at each place of the output.
         used = [p for d in dendrites_of(layer) for p in d.parameters() if p.ndim > 1 or p is d.gate]
-        weights = sum(map(Tensor.numel, [weight_of(layer), *used])) - sum(
-            map(count_masked, stages_of(layer))
-        )
-        return weights * (output.numel() // len(weight_of(layer)))
+        masked = sum(map(count_masked, stages_of(layer)))
+        weights = sum(map(Tensor.numel, [layer.weight, *used])) - masked
+        return weights * (output.numel() // len(layer.weight))
     matrices = [p for p in layer.parameters() if p.ndim > 1]
     if not matrices or isinstance(
         layer, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm

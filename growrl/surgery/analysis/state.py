@@ -1,13 +1,13 @@
 """What `wrap` leaves on a network, and how to put a network back exactly as it was."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from growrl.errors import GrowrlError
 
@@ -33,21 +33,13 @@ class Wrapping:
     held: dict[nn.Parameter, Tensor | None] = field(default_factory=dict)
     """The held elements of each parameter that is held still; None for all of them."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapping":
-        # A copy is untracked, so nothing would ever release what is held in it.
-        for parameter in self.held:
-            copy.deepcopy(parameter, memo).requires_grad_(True)
-        return Wrapping(*copy.deepcopy(self._copied(), memo))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (list(self.held), *self._copied())
-
-    def _copied(self) -> tuple[Any, ...]:
-        return self.example, self.convention, self.dtype, self.warned, self.action_values
+        kept = self.example, self.convention, self.dtype, self.warned, self.action_values
+        return _unpickled, (list(self.held), *kept)
 
 
 def _unpickled(held: list[nn.Parameter], *fields: Any) -> Wrapping:
-    """As in a deep copy, nothing stays held in a network that the user has pickled."""
+    """A deep or pickled copy is untracked, so nothing would ever release what is held in it."""
     for parameter in held:
         parameter.requires_grad = True
     return Wrapping(*fields)
@@ -68,27 +60,35 @@ def wrapping_of(net: nn.Module) -> Wrapping:
     return wrapping
 
 
+def remember_tables(tables: Iterable[Any]) -> Callable[[], None]:
+    """A function that gives each of these dicts its present content back."""
+    saved = [(table, table.copy()) for table in tables]
+
+    def put_back() -> None:
+        for table, content in saved:
+            table.clear()
+            table.update(content)
+
+    return put_back
+
+
 def remember(net: nn.Module, *, weights: bool) -> Callable[[], None]:
     """A function that puts every module back as it is now, with the very same tensor objects.
 
     The values of buffers are always saved, since a forward pass may change them. Those of
     parameters, which only training and operations write to, are saved if `weights` is set.
     """
-    modules = [
-        (module, dict(vars(module)), [(table, table.copy()) for table in _tables(module)])
-        for module in net.modules()
-    ]
+    # A lazy layer takes its shapes on its first run, which cannot be undone.
+    modules = [m for m in net.modules() if not hasattr(m, "_initialize_hook")]
+    put_modules_back = remember_tables(
+        table for m in modules for table in (vars(m), m._parameters, m._buffers, m._modules)
+    )
     flags = [(p, p.requires_grad, p.grad) for p in net.parameters()]
     tensors = [*net.buffers(), *(net.parameters() if weights else ())]
-    values = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    values = [(tensor, tensor.detach().clone()) for tensor in tensors if not is_lazy(tensor)]
 
     def put_back() -> None:
-        for module, attributes, tables in modules:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for table, content in tables:
-                table.clear()
-                table.update(content)
+        put_modules_back()
         for parameter, requires_grad, grad in flags:
             parameter.requires_grad, parameter.grad = requires_grad, grad
         for tensor, value in values:
@@ -96,10 +96,6 @@ def remember(net: nn.Module, *, weights: bool) -> Callable[[], None]:
             tensor.data.copy_(value)
 
     return put_back
-
-
-def _tables(module: nn.Module) -> list[Any]:
-    return [module._parameters, module._buffers, module._modules]
 
 
 @contextmanager

@@ -9,17 +9,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from growrl.errors import GrowrlError
-from growrl.surgery.analysis.calling import (
-    Batches,
-    call_as,
-    calling_convention,
-    first_line,
-    inputs_of,
-    map_tensors,
-    placement,
-    stream,
-    tensors_in,
-)
+from growrl.surgery.analysis import calling
+from growrl.surgery.analysis.calling import Batches, explained, map_tensors, placement, tensors_in
 from growrl.surgery.analysis.state import is_wrapped, observing, wrapping_of
 
 CHUNK = 1024
@@ -29,20 +20,16 @@ _SHORTEST_CHUNK = 16
 def gather(net: nn.Module, batches: Batches, states: int) -> Any:
     """All the batches' inputs as one, in the dtype that they came in."""
     parts, count = [], 0
-    for batch in stream(net, batches):
+    for batch in calling.stream(net, batches):
         # Copied, because a sampler may fill the same buffer again.
-        parts.append(map_tensors(torch.clone, inputs_of(net, batch)))
+        parts.append(map_tensors(torch.clone, calling.inputs_of(net, batch)))
         count += len(tensors_in(parts[-1])[0])
         if count >= states and not isinstance(batches, Sized):
             break
-    if not parts:
-        raise GrowrlError("batches is empty. Give at least one batch.")
-    try:
+    with explained("The batches differ in form", "Give batches like the example"):
         inputs = pytree.tree_map(
             lambda *xs: torch.cat(xs) if torch.is_tensor(xs[0]) else xs[0], *parts
         )
-    except (RuntimeError, ValueError) as error:
-        raise GrowrlError(f"The batches differ in form ({first_line(error)}).") from error
     if any(len(tensor) != count for tensor in tensors_in(inputs)):
         raise GrowrlError("To distill, every input tensor must have the batch as its first axis.")
     return inputs
@@ -62,14 +49,9 @@ def outputs_on(net: nn.Module, model: nn.Module, inputs: Any, role: str) -> dict
             lambda t: t.to(own_device, own_dtype if t.dtype == dtype else t.dtype, copy=True),
             rows_of(inputs, slice(start, end)),
         )
-        try:
-            with observing(model):
-                outputs = float_outputs(net, model, rows)
-        except (RuntimeError, TypeError, IndexError) as error:
-            raise GrowrlError(
-                f"The {role} fails on these inputs ({first_line(error)}). Give batches like the "
-                "example, and networks that take them."
-            ) from error
+        fix = "Give batches like the example, and networks that take them"
+        with explained(f"The {role} fails on these inputs", fix), observing(model):
+            outputs = float_outputs(net, model, rows)
         # What has no leading batch axis, such as a recurrent state, cannot be drawn by rows.
         chunks.append(
             {i: t.to(device, dtype) for i, t in enumerate(outputs) if t.shape[:1] == (end - start,)}
@@ -82,7 +64,7 @@ def float_outputs(net: nn.Module, model: nn.Module, inputs: Any) -> list[Tensor]
 
     A model that is not wrapped goes by the function of `net`.
     """
-    outputs = call_as(calling_convention(net), model, inputs)
+    outputs = calling.call_as(wrapping_of(net).convention, model, inputs)
     floats = [tensor for tensor in tensors_in(outputs) if tensor.is_floating_point()]
     if function := wrapping_of(model if is_wrapped(model) else net).action_values:
         values = function(outputs)

@@ -14,7 +14,7 @@ _WIDEST_GAP = 5
 _MASKED_GAP = 1e4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DistillConfig:
     """The settings of one distillation: see `distill`."""
 

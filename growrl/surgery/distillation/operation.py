@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.surgery.analysis.calling import Batches, example_input, placement, tensors_in
+from growrl.surgery.analysis.calling import Batches, example_input, placement, shapes_in
 from growrl.surgery.analysis.layouts import named_layers
 from growrl.surgery.analysis.state import Seed
 from growrl.surgery.distillation.data import gather, outputs_on
@@ -63,23 +63,17 @@ def distill(
         check_count(name, count)
     check_number("temperature", temperature)
     check_number("value_weight", value_weight, zero=True)
-    if learning_rate is not None:
-        check_number("learning_rate", learning_rate)
+    learning_rate = _LEARNING_RATE if learning_rate is None else learning_rate
+    check_number("learning_rate", learning_rate)
     if not isinstance(teacher, nn.Module | Tensor):
         raise GrowrlError(f"teacher must be a network, not a {type(teacher).__name__}.")
-    config = DistillConfig(
-        steps=steps,
-        batch_size=batch_size,
-        learning_rate=learning_rate or _LEARNING_RATE,
-        temperature=temperature,
-        value_weight=value_weight,
-    )
+    config = DistillConfig(steps, batch_size, learning_rate, temperature, value_weight)
 
     def work(edit: Edit) -> None:
         inputs = gather(net, batches, states)
         if isinstance(teacher, nn.Module):
             targets = list(outputs_on(net, teacher, inputs, "teacher").values())
-        elif teacher.shape[:1] == tensors_in(inputs)[0].shape[:1]:
+        elif list(teacher.shape[:1]) == shapes_in(inputs)[0][:1]:
             targets = [teacher.detach().to(*placement(net))]
         else:
             raise GrowrlError("The teacher's values must have one row for each state of batches.")
@@ -96,10 +90,10 @@ def _take_on(net: nn.Module, student: nn.Module) -> None:
     if not isinstance(student, nn.Module):
         raise GrowrlError(f"student must be a network, not a {type(student).__name__}.")
     _check_frozen(net, student)
-    before = outputs_on(net, net, example_input(net), "network").values()
+    before = outputs_on(net, net, example_input(net), "network")
     reinstate(net, capture(student))
-    after = outputs_on(net, net, example_input(net), "student").values()
-    if [t.shape for t in before] != [t.shape for t in after]:
+    after = outputs_on(net, net, example_input(net), "student")
+    if shapes_in(before) != shapes_in(after):
         raise GrowrlError("The student's outputs have another shape. Give it the same actions.")
 
 

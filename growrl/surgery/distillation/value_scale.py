@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.analysis.calling import call, intercept, placement
+from growrl.surgery.analysis.activity import read_inputs
+from growrl.surgery.analysis.calling import placement
 from growrl.surgery.analysis.groups import IS_OUTPUT, known_layout
 from growrl.surgery.analysis.layers import dendrites_of, is_stock, mask_of
 from growrl.surgery.analysis.layouts import own_tensors
-from growrl.surgery.analysis.state import observing
 from growrl.surgery.distillation.objective import Objective, rescaled
 from growrl.surgery.operations.selection import NetworkAnalysis
 
@@ -88,7 +88,8 @@ class Heads:
             if not (isinstance(layer, nn.Linear) and is_stock(layer)):
                 continue
             shortfall, gaps = errors()
-            features = self._features(layer, inputs)
+            read = [x.cpu() for _, x, _ in read_inputs(self._net, [layer], inputs)]
+            features = torch.cat([torch.zeros(0), *read]).double()
             if features.shape[:-1] != shortfall.shape:
                 continue
             dense = mask_of(layer) is None and layer.weight.requires_grad and not bias_only
@@ -105,15 +106,3 @@ class Heads:
             if not (alike and new_shortfall.norm() < shortfall.norm()):
                 for tensor, old in before.items():
                     tensor.copy_(old)
-
-    def _features(self, layer: nn.Module, inputs: Any) -> Tensor:
-        read = [torch.zeros(0).double()]
-
-        def visit(_: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
-            read.append(inputs[0].cpu().double())
-            return compute()
-
-        with observing(self._net):
-            intercept([layer], visit)
-            call(self._net, inputs)
-        return torch.cat(read)

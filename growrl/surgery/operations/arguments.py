@@ -11,13 +11,8 @@ def check_count(
     name: str, value: object, *, least: int = 1, most: float = math.inf, optional: bool = False
 ) -> None:
     """`value` must be a whole number from `least` to `most`."""
-    if value is None and optional:
-        return
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
+    number = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else math.nan
+    if not (least <= number <= most or (optional and value is None)):
         end = f"to {most:,}" if most < math.inf else "up"
         raise GrowrlError(f"{name} must be a whole number from {least} {end}, not {value!r}.")
 
@@ -26,10 +21,9 @@ def check_number(name: str, value: object, *, zero: bool = False, below: float =
     """`value` must be above 0, or 0 itself if `zero`, and less than `below`."""
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (0 < number < below or (zero and number == 0)):
-        bounds = ("at least 0" if zero else "above 0") + (
-            f" and below {below:g}" if below < math.inf else ""
-        )
-        raise GrowrlError(f"{name} must be a number {bounds}, not {value!r}.")
+        start = "at least 0" if zero else "above 0"
+        end = f" and below {below:g}" if below < math.inf else ""
+        raise GrowrlError(f"{name} must be a number {start}{end}, not {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,92 +1,56 @@
 """Resizing that proves itself on the example: a cut equals masking, and growth changes nothing."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from growrl.surgery.analysis.calling import first_line
 from growrl.surgery.analysis.groups import Group, known_layout
-from growrl.surgery.analysis.paths import Path, agree, as_it_is, replay
+from growrl.surgery.analysis.paths import Trace, agree, follow
 from growrl.surgery.analysis.positions import along
-from growrl.surgery.analysis.state import borrowed
-from growrl.surgery.operations.resizing import add_units, dropped_positions, remove_units
+from growrl.surgery.operations.resizing import positions_of, remove_units
 from growrl.surgery.transaction.edits import Edit
 
-
-class UnsafeError(Exception):
-    """The resized network does not compute what it should. The message says why."""
+_FAILS = "the network fails at another width ({}), as when a size is written into forward"
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except UnsafeError:
-        raise
-    except Exception as error:
-        raise UnsafeError(
-            f"the network fails at another width ({first_line(error)}), as when a size is written "
-            "into forward"
-        ) from error
-
-
-def cut(
-    edit: Edit,
-    layers: Collection[nn.Module],
-    paths: Sequence[Path],
-    removed: Mapping[Group, Tensor],
-) -> None:
-    """Remove units, and raise `UnsafeError` unless that equals masking them on every path."""
-    dropped = dropped_positions(removed)
-    layouts = {layer: known_layout(layer) for layer in dropped}
+def cut(edit: Edit, trace: Trace, removed: Mapping[Group, Tensor]) -> str | None:
+    """Remove units. Unless that equals masking them on every path, return what is wrong."""
+    positions = positions_of(removed)
+    masked = {side.layer: (gone, side.axis) for side, gone in positions.items() if side.reads}
     # Fewer units give a norm other statistics, so the two are compared with such norms bypassed.
-    norms = {layer for layer in dropped if layouts[layer].mixes}
+    norms = {side.layer for side in positions if known_layout(side.layer).mixes}
 
     def bypassing(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
         return inputs[0].clone() if layer in norms else compute()
 
     def masking(layer: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
-        if layer not in dropped or not layouts[layer].inputs:
+        if layer not in masked:
             return bypassing(layer, inputs, compute)
-        gone, axis = dropped[layer]
-        return compute(inputs[0].masked_fill(along(gone, axis, inputs[0]), 0))
+        return compute(inputs[0].masked_fill(along(*masked[layer], inputs[0]), 0))
 
-    with _explained():
-        masked = [replay(edit.net, layers, path.script, masking) for path in paths]
+    try:
+        expected = trace.replay(masking)
         remove_units(edit, removed)
-        for path, expected in zip(paths, masked, strict=True):
-            outputs = replay(edit.net, layers, path.script, bypassing).outputs
-            if not agree(expected.outputs, outputs):
-                raise UnsafeError("removing its units does not equal masking them")
-            if norms:
-                replay(edit.net, layers, path.script, as_it_is)
+        same = agree(expected, trace.replay(bypassing))
+        if norms:
+            trace.replay()
+    except Exception as error:
+        return _FAILS.format(first_line(error))
+    return None if same else "removing its units does not equal masking them"
 
 
-def extend(
-    edit: Edit,
-    layers: Collection[nn.Module],
-    paths: Sequence[Path],
-    added: Mapping[Group, int],
-    seed: int,
-) -> None:
-    """Add units, and raise `UnsafeError` unless the outputs stay the same on every path."""
-
-    def attempt(edit: Edit, interleaved: bool) -> bool:
-        add_units(edit, added, torch.Generator().manual_seed(seed), interleaved=interleaved)
-        # The example's own path runs free, since new units must not tip a condition either.
-        scripts = [(), *(path.script for path in paths[1:])]
-        return all(
-            agree(path.outputs, replay(edit.net, layers, script, as_it_is).outputs)
-            for path, script in zip(paths, scripts, strict=True)
+def extend(trace: Trace, grow: Callable[[], object]) -> str | None:
+    """Let `grow` add units. Unless the outputs stay on every path, return what is wrong."""
+    # The example's own path runs free, since new units must not tip a condition either.
+    scripts = [(), *(path.script for path in trace.paths[1:])]
+    try:
+        grow()
+        same = all(
+            agree(path.outputs, follow(trace.net, trace.names, script).outputs)
+            for path, script in zip(trace.paths, scripts, strict=True)
         )
-
-    with _explained():
-        interleaved = False
-        if any(group.width == 1 for group in added):
-            with borrowed(edit.net):
-                interleaved = not attempt(Edit(edit.net), False)
-        if not attempt(edit, interleaved):
-            raise UnsafeError("new units would change the outputs")
+    except Exception as error:
+        return _FAILS.format(first_line(error))
+    return None if same else "new units would change the outputs"

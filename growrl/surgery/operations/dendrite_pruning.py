@@ -1,17 +1,15 @@
 """Removing a whole dendrite, and what a criterion sees of one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.analysis.activity import Activity
-from growrl.surgery.analysis.calling import intercept, loss_on, run_on
+from growrl.surgery.analysis.activity import Activity, read_inputs
+from growrl.surgery.analysis.calling import loss_on
 from growrl.surgery.analysis.layers import Dendrite, dendrites_of, effective_weight, set_dendrites
-from growrl.surgery.analysis.state import borrowed, observing
+from growrl.surgery.analysis.state import observing
 from growrl.surgery.transaction.edits import Edit
 
 
@@ -24,12 +22,8 @@ def remove_dendrite(edit: Edit, layer: nn.Module, dendrite: Dendrite) -> None:
         if position == 0 or later.links is None:
             later.links = None
         else:
-            edit.rearrange(later, "links", partial(_without_row, row=index))
+            edit.rearrange(later, "links", lambda old: torch.cat([old[:index], old[index + 1 :]]))
     set_dendrites(layer, dendrites)
-
-
-def _without_row(links: Tensor, row: int) -> Tensor:
-    return torch.cat([links[:row], links[row + 1 :]])
 
 
 @dataclass
@@ -62,23 +56,13 @@ class WholeDendrite:
     def activations(self) -> Tensor:
         """How far the layer's output moves without it."""
         self.activity.require("batches")
-        net, layer, moved, whole = self.activity.net, self.dendrite.layer, 0.0, 1e-12
-        forward = layer.forward
-
-        def visit(_: nn.Module, inputs: list[Tensor], compute: Callable[..., Any]) -> Any:
-            nonlocal moved, whole
-            output = compute()
-            with borrowed(layer):
-                remove_dendrite(Edit(layer), layer, self.dendrite)
-                moved += float((forward(inputs[0]) - output).abs().sum())
-            whole += float(output.abs().sum())
-            return output
-
-        for batch in self.activity.batches:
-            with observing(net):
-                intercept([layer], visit)
-                run_on(net, batch)
-        return torch.tensor([[moved / whole]])
+        net, layer = self.activity.net, self.dendrite.layer
+        calls = [call for b in self.activity.batches for call in read_inputs(net, [layer], b)]
+        with observing(layer):
+            outputs = [(x, layer.forward(x)) for _, x, _ in calls]
+            remove_dendrite(Edit(layer), layer, self.dendrite)
+            moved = sum(float((layer.forward(x) - y).abs().sum()) for x, y in outputs)
+        return torch.tensor([[moved / sum((float(y.abs().sum()) for _, y in outputs), 1e-12)]])
 
     absolute_activations = activations
 

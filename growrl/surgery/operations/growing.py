@@ -5,28 +5,20 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
-import torch
 from torch import nn
 
 from growrl.errors import GrowrlError, NothingToDoError
-from growrl.plugins import fault, find, name_of, running
+from growrl.plugins import fault, running
+from growrl.surgery.analysis import layers as hosts
 from growrl.surgery.analysis.calling import Batches, Loss, example_outputs
-from growrl.surgery.analysis.dendrite_kinds import fingerprint, kind_with, new_dendrite
+from growrl.surgery.analysis.dendrite_kinds import dendrite_kind, new_dendrite
 from growrl.surgery.analysis.groups import Group
-from growrl.surgery.analysis.layers import (
-    ACTIVATIONS,
-    Dendrite,
-    Host,
-    dendrites_of,
-    mask_of,
-    set_dendrites,
-    set_mask,
-)
+from growrl.surgery.analysis.layers import ACTIVATIONS, Dendrite, Host, dendrites_of
 from growrl.surgery.analysis.paths import agree
 from growrl.surgery.analysis.sizes import count_parameters
 from growrl.surgery.analysis.state import Seed
 from growrl.surgery.operations.arguments import check_choice, check_count
-from growrl.surgery.operations.checked import UnsafeError, extend
+from growrl.surgery.operations.checked import extend
 from growrl.surgery.operations.placement import GrowthCandidate, NoRoomError, cost_of, pays, rank
 from growrl.surgery.operations.resizing import add_units
 from growrl.surgery.operations.selection import Layers, NetworkAnalysis
@@ -92,26 +84,16 @@ def add_dendrites(
     return operate(net, "dendrites", work, seed)
 
 
-def dendrite_kind(kind: str | type[Dendrite]) -> type[Dendrite]:
-    """The class that `kind` stands for, checked to be one that a rollback can find again."""
-    found = find("dendrite", kind)
-    if not (isinstance(found, type) and issubclass(found, Dendrite)):
-        raise GrowrlError(f"kind must be a subclass of growrl.Dendrite, not {name_of(found)}.")
-    if kind_with(fingerprint(found)) is not found:
-        raise GrowrlError(f"{name_of(found)} has been defined again. Pass the newer class.")
-    return found
-
-
 def _add_dendrite(
     kind: type[Dendrite], layer: Host, activation: str, edit: Edit, seed: int
 ) -> None:
     older, before = dendrites_of(layer), example_outputs(edit.net)
     dendrite = new_dendrite(kind, layer, len(older), activation, seed)
-    set_dendrites(layer, [*older, dendrite])
-    if dendrite.has_drive and (mask := mask_of(layer)) is not None:
-        own = mask_of(dendrite)
+    hosts.set_dendrites(layer, [*older, dendrite])
+    if dendrite.has_drive and (mask := hosts.mask_of(layer)) is not None:
+        own = hosts.mask_of(dendrite)
         dendrite.weight.mul_(mask)
-        set_mask(layer, dendrite, mask.clone() if own is None else mask & own)
+        hosts.set_mask(layer, dendrite, mask.clone() if own is None else mask & own)
     with running("dendrite", kind):
         if not agree(before, example_outputs(edit.net)):
             raise fault("dendrite", kind, "gave NaN or infinity, or changed its arguments")
@@ -147,30 +129,27 @@ def widen(
 
     def work(edit: Edit) -> None:
         analysis = NetworkAnalysis(net)
-        places = {
-            analysis.names[group.makers[0]]: partial(
-                _try_units, analysis, group, _wanted(group, units)
-            )
-            for group in analysis.select_groups("widen", layer)
-        }
+        groups = {analysis.names[g.makers[0]]: g for g in analysis.select_groups("widen", layer)}
+        places = {name: partial(add_units, g, _wanted(g, units)) for name, g in groups.items()}
         ranked = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[GrowthCandidate] = []
-        added: dict[str, int] = {}
-        for name, best in ranked.items():
-            if layer is None and not pays(best, taken):
-                break
-            # Units that were just added may have moved this group's place in a shared reader.
-            analysis = NetworkAnalysis(net) if taken else analysis
-            group = analysis.groups[analysis.layers[name]]
-            if count := _affordable(analysis, group, _wanted(group, units), max_parameters):
-                _add_units(analysis, group, count, edit, best.seed)
-                added |= dict.fromkeys(analysis.names_of([group]), count)
-                taken.append(best)
+        added: dict[Group, int] = {}
+
+        def grow() -> None:
+            for name, best in ranked.items():
+                count = _affordable(net, groups[name], units, max_parameters)
+                if count and (layer is not None or pays(best, taken)):
+                    add_units(groups[name], count, edit, best.seed, groups.values())
+                    added[groups[name]] = count
+                    taken.append(best)
+
+        flaw, counts = extend(analysis, grow), analysis.by_name(added)
+        if flaw:
+            raise GrowrlError(f"Cannot widen {', '.join(counts)}: {flaw}. Name fewer layers.")
         if not taken:
-            groups = analysis.select_groups("widen", layer)
-            costs = (cost_of(net, partial(_try_units, analysis, g, g.blocks)) for g in groups)
+            costs = (cost_of(net, partial(add_units, g, g.blocks)) for g in groups.values())
             raise NoRoomError(count_parameters(net) + min(costs), max_parameters or 0)
-        edit.layers, edit.details = list(added), {"units": added, **_rates(ranked)}
+        edit.layers, edit.details = list(counts), {"units": counts, **_rates(ranked)}
 
     return operate(net, "widen", work, seed)
 
@@ -180,34 +159,14 @@ def _wanted(group: Group, units: int | None) -> int:
     return -(-count // group.blocks) * group.blocks
 
 
-def _affordable(analysis: NetworkAnalysis, group: Group, wanted: int, limit: int | None) -> int:
-    """The most units, up to `wanted`, that keep the network within `limit`."""
+def _affordable(net: nn.Module, group: Group, units: int | None, limit: int | None) -> int:
+    """The most units, up to those wanted, that keep the network within `limit`."""
     if limit is None:
-        return wanted
-    room, counts = (
-        limit - count_parameters(analysis.net),
-        range(group.blocks, wanted + 1, group.blocks),
-    )
-    fitting = bisect_right(
-        counts, room, key=lambda n: cost_of(analysis.net, partial(_try_units, analysis, group, n))
-    )
+        return _wanted(group, units)
+    room = limit - count_parameters(net)
+    counts = range(group.blocks, _wanted(group, units) + 1, group.blocks)
+    fitting = bisect_right(counts, room, key=lambda n: cost_of(net, partial(add_units, group, n)))
     return fitting * group.blocks
-
-
-def _try_units(analysis: NetworkAnalysis, group: Group, count: int, edit: Edit, seed: int) -> None:
-    """A candidate needs no check, unless only the check can tell where its units belong."""
-    if group.width == 1:
-        _add_units(analysis, group, count, edit, seed)
-    else:
-        add_units(edit, {group: count}, torch.Generator().manual_seed(seed))
-
-
-def _add_units(analysis: NetworkAnalysis, group: Group, count: int, edit: Edit, seed: int) -> None:
-    try:
-        extend(edit, analysis.names, analysis.paths, {group: count}, seed)
-    except UnsafeError as error:
-        name = analysis.names[group.makers[0]]
-        raise GrowrlError(f"Cannot widen {name!r} by {count}: {error}. Leave it out.") from error
 
 
 def _rates(ranked: Mapping[str, GrowthCandidate]) -> dict[str, Any]:

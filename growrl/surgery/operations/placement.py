@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from growrl.errors import NothingToDoError
 from growrl.surgery.analysis.calling import Batches, Loss, draw, loss_on
@@ -14,7 +14,6 @@ from growrl.surgery.analysis.state import borrowed, draw_seed, observing
 from growrl.surgery.operations.arguments import check_count, check_loss
 from growrl.surgery.transaction.edits import Edit
 
-Place = TypeVar("Place")
 Grow = Callable[[Edit, int], None]
 """Grows the edit's network in one place, from a seed."""
 
@@ -49,12 +48,12 @@ class GrowthCandidate:
 
 def rank(
     net: nn.Module,
-    places: Mapping[Place, Grow],
+    places: Mapping[str, Grow],
     batches: Batches,
     loss: Loss | None,
     candidates: int,
     generator: torch.Generator,
-) -> dict[Place, GrowthCandidate]:
+) -> dict[str, GrowthCandidate]:
     """The best candidate for each place: by falling rate with a loss, else the cheapest first."""
     check_count("candidates", candidates)
     if loss is not None:
@@ -63,12 +62,11 @@ def rank(
     found = {}
     for place, grow in places.items():
         seeds = [draw_seed(generator) for _ in range(candidates if loss else 1)]
-        found[place] = GrowthCandidate(seeds[0], cost_of(net, grow))
+        best, gain = seeds[0], None
         if loss is not None:
             best = max(seeds, key=lambda seed: _measure(net, grow, seed, data, loss, False))
-            found[place] = GrowthCandidate(
-                best, found[place].cost, _measure(net, grow, best, data, loss, True)
-            )
+            gain = _measure(net, grow, best, data, loss, True)
+        found[place] = GrowthCandidate(best, cost_of(net, grow), gain)
     return dict(sorted(found.items(), key=lambda item: (-item[1].rate, item[1].cost)))
 
 
@@ -113,11 +111,6 @@ def _measure(
         for share in _STEP_SHARES:
             for parameter, origin, slope in zip(new, origins, slopes, strict=True):
                 parameter.copy_(origin - share * longest * slope)
-            lowest = min(lowest, _mean_loss(net, data, loss))
+            with observing(net):
+                lowest = min(lowest, sum(loss(net, batch).item() for batch in data) / len(data))
         return start - lowest
-
-
-def _mean_loss(net: nn.Module, data: Sequence[Any], loss: Loss) -> float:
-    with observing(net):
-        values: list[Tensor] = [loss(net, batch) for batch in data]
-    return sum(value.item() for value in values) / len(values)

@@ -1,6 +1,7 @@
 """Structured pruning: choosing the units or dendrites that go, and the cut itself."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from growrl.surgery.analysis.sizes import count_parameters
 from growrl.surgery.analysis.state import Seed
 from growrl.surgery.analysis.units import Units
 from growrl.surgery.operations.arguments import check_choice, check_count, check_number
-from growrl.surgery.operations.checked import UnsafeError, cut
+from growrl.surgery.operations.checked import cut
 from growrl.surgery.operations.criteria import Criterion
 from growrl.surgery.operations.dendrite_pruning import WholeDendrite, remove_dendrite
 from growrl.surgery.operations.ranking import OutOfReachError, Ranking
@@ -79,7 +80,10 @@ def prune(
         if not all(parameter.isfinite().all() for parameter in net.parameters()):
             raise GrowrlError("The network has weights or values that are not finite.")
         analysis, data = NetworkAnalysis(net), [] if batches is None else draw(net, batches, 4)
-        groups = [] if what == "dendrites" else _groups(analysis, layers, ratio)
+        groups: list[Group] = []
+        # A target may still be met where no layer can lose units, by dropping dendrites.
+        with suppress(NothingToDoError) if ratio is None else nullcontext():
+            groups = analysis.select_groups("prune", layers) if what == "units" else []
         activity = Activity(net, groups, data, loss)
         edit.details = {"criterion": name_of(criterion)}
         if what == "dendrites":
@@ -110,16 +114,6 @@ def prune(
     return operate(net, "prune", work, UNSEEDED if batches is None and seed is None else seed)
 
 
-def _groups(analysis: NetworkAnalysis, layers: Layers, ratio: float | None) -> list[Group]:
-    """A target may still be met where no layer can lose units, by dropping dendrites."""
-    try:
-        return analysis.select_groups("prune", layers)
-    except NothingToDoError:
-        if ratio is not None:
-            raise
-        return []
-
-
 def _remove_named(edit: Edit, remove: Mapping[str, Iterable[int]]) -> None:
     if not isinstance(remove, Mapping) or not all(isinstance(u, Iterable) for u in remove.values()):
         raise GrowrlError("remove must give a list of units for each layer, as in {'fc': [0, 3]}.")
@@ -135,19 +129,11 @@ def _remove_named(edit: Edit, remove: Mapping[str, Iterable[int]]) -> None:
 
 
 def _cut(edit: Edit, analysis: NetworkAnalysis, removed: Mapping[Group, Tensor]) -> None:
-    names = analysis.names_of(removed)
-    try:
-        cut(edit, analysis.names, analysis.paths, removed)
-    except UnsafeError as error:
-        raise GrowrlError(
-            f"Cannot prune {', '.join(names)} like this: {error}. Name fewer layers."
-        ) from error
-    edit.layers += [name for name in names if name not in edit.layers]
-    edit.details["removed"] = {
-        name: sorted(units.tolist())
-        for group, units in removed.items()
-        for name in analysis.names_of([group])
-    }
+    names = analysis.by_name({group: sorted(units.tolist()) for group, units in removed.items()})
+    if flaw := cut(edit, analysis, removed):
+        raise GrowrlError(f"Cannot prune {', '.join(names)} like this: {flaw}. Name fewer layers.")
+    edit.layers += names
+    edit.details["removed"] = names
 
 
 def _weakest_first(
@@ -166,4 +152,4 @@ def _drop(edit: Edit, analysis: NetworkAnalysis, dendrite: Dendrite) -> None:
     remove_dendrite(edit, dendrite.layer, dendrite)
     dropped = edit.details.setdefault("dendrites", {})
     dropped[name] = dropped.get(name, 0) + 1
-    edit.layers += [] if name in edit.layers else [name]
+    edit.layers.append(name)

@@ -1,23 +1,15 @@
-"""Removing and adding the units of groups, in every tensor that has a slice for them."""
+"""Removing, adding and restarting units, in every tensor that has a slice for them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from growrl.surgery.analysis.groups import Group, known_layout
-from growrl.surgery.analysis.layers import (
-    MASK,
-    Host,
-    dendrites_of,
-    groups_of,
-    is_stock,
-    mask_of,
-    stages_of,
-    weight_of,
-)
-from growrl.surgery.analysis.layouts import Layout, is_registered, own_tensors
+from growrl.surgery.analysis.groups import Group, known_layout, makes_units
+from growrl.surgery.analysis.layers import MASK, Host, dendrites_of, groups_of, is_stock, mask_of
+from growrl.surgery.analysis.layouts import is_registered, own_tensors
 from growrl.surgery.analysis.positions import Site, along
 from growrl.surgery.transaction.edits import Edit
 
@@ -27,56 +19,80 @@ Slot = tuple[nn.Module, str, int]
 """A tensor, by module and attribute, and its axis that runs over units or inputs."""
 
 
-def dropped_positions(removed: Mapping[Group, Tensor]) -> dict[nn.Module, tuple[Tensor, int]]:
-    """For each layer that the groups reach: True at its inputs that go, and their axis."""
-    dropped: dict[nn.Module, tuple[Tensor, int]] = {}
-    for group, units in removed.items():
-        for layer, site in group.sites.items():
-            earlier = dropped[layer][0] if layer in dropped else False
-            dropped[layer] = (torch.isin(site.units, units) | earlier, site.axis)
-    return dropped
+class Side(NamedTuple):
+    """The inputs of a layer that `reads` units, or the outputs of one that makes or passes them."""
+
+    layer: nn.Module
+    axis: int
+    reads: bool
+
+    def slots(self) -> Iterator[Slot]:
+        """The tensors with one slice for each position of this side."""
+        layout = known_layout(self.layer)
+        shift = self.axis - layout.axis  # A LayerNorm may hold the units on any of its axes.
+        axes = layout.inputs if self.reads else layout.outputs
+        yield from _present(self.layer, [(key, dim + shift) for key, dim in axes.items()])
+        for dendrite in dendrites_of(self.layer):
+            yield from _present(dendrite, dendrite.input_axes if self.reads else dendrite.unit_axes)
+
+
+def _by_side(groups: Iterable[Group], mark: Callable[[Group, Site], Tensor]) -> dict[Side, Tensor]:
+    """`mark` of the groups' sites, added up on each side: makers, then norms, then readers."""
+    marks: dict[Side, Tensor] = {}
+    for group in groups:
+        own = torch.arange(group.width)
+        places = [(layer, Site(own, known_layout(layer).axis), False) for layer in group.makers]
+        places += [(layer, site, makes_units(layer)) for layer, site in group.sites.items()]
+        for layer, site, reads in places:
+            side = Side(layer, site.axis, reads)
+            marks[side] = mark(group, site) + marks.get(side, False)
+    return {s: marks[s] for s in sorted(marks, key=lambda s: (s.reads, not makes_units(s.layer)))}
+
+
+def positions_of(units: Mapping[Group, Tensor]) -> dict[Side, Tensor]:
+    """For each side that the groups reach, True at the units with the given numbers."""
+    return _by_side(units, lambda group, site: torch.isin(site.units, units[group]))
 
 
 def remove_units(edit: Edit, removed: Mapping[Group, Tensor]) -> None:
     """Take the units with the given numbers out of each group."""
-    outputs = {
-        maker: (~torch.isin(torch.arange(group.width), units)).nonzero()[:, 0]
-        for group, units in removed.items()
-        for maker in group.makers
-    }
-    inputs = {
-        layer: ((~gone).nonzero()[:, 0], axis)
-        for layer, (gone, axis) in dropped_positions(removed).items()
-    }
-    _resize(edit, outputs, inputs, None)
+    for side, gone in positions_of(removed).items():
+        _resize(edit, side, (~gone).nonzero()[:, 0])
 
 
 def add_units(
-    edit: Edit, added: Mapping[Group, int], generator: torch.Generator, *, interleaved: bool = False
+    group: Group, count: int, edit: Edit, seed: int, others: Iterable[Group] = ()
 ) -> None:
-    """Give each group that many new units, with random inputs and zero outputs.
-
-    A single unit does not show whether a flatten keeps units apart or interleaves them, so the
-    caller has to say.
-    """
-    outputs: dict[nn.Module, Tensor] = {}
-    gaps: dict[nn.Module, tuple[Tensor, int]] = {}
-    for group, count in added.items():
-        own = _gaps(Site(torch.arange(group.width), 0), group, count, False)
-        outputs |= dict.fromkeys(group.makers, _index_with(own))
-        for layer, site in group.sites.items():
-            earlier = gaps[layer][0] if layer in gaps else 0
-            here = _gaps(site, group, count, interleaved and group.width == 1)
-            gaps[layer] = (here + earlier, site.axis)
-    inputs = {layer: (_index_with(here), axis) for layer, (here, axis) in gaps.items()}
-    _resize(edit, outputs, inputs, generator)
+    """Add units with random inputs and zero outputs. The sites of `others` are kept up to date."""
+    generator = torch.Generator().manual_seed(seed)
+    for side, gaps in _by_side([group], partial(_gaps, count)).items():
+        _resize(edit, side, index := _index_with(gaps))
+        for module, key, dim in side.slots():
+            if not side.reads:
+                _start(edit, side.layer, (module, key, dim), index < 0, generator)
+            elif key == MASK:
+                mask = getattr(module, key)
+                mask |= _at_inputs(side.layer, index < 0, dim, mask)
+        for other in others if side.reads or side.layer not in group.makers else ():
+            if site := other.sites.get(side.layer):
+                other.sites[side.layer] = Site(site.units[index].where(index >= 0, -1), site.axis)
 
 
-def _gaps(site: Site, group: Group, count: int, interleaved: bool) -> Tensor:
+def restart_units(edit: Edit, units: Mapping[Group, Tensor]) -> None:
+    """Give the units with the given numbers random inputs and zero outputs. Masks stay."""
+    for side, fresh in positions_of(units).items():
+        for module, key, dim in side.slots():
+            if not side.reads and key != MASK:
+                _start(edit, side.layer, (module, key, dim), fresh, edit.generator)
+            elif isinstance(tensor := getattr(module, key), nn.Parameter):
+                edit.overwrite(tensor, _at_inputs(side.layer, fresh, dim, tensor), 0.0)
+
+
+def _gaps(count: int, group: Group, site: Site) -> Tensor:
     """How many new positions follow each old one: new units come after the last of their block."""
     block, each = group.width // group.blocks, count // group.blocks
     units, lengths = site.units, torch.ones_like(site.units)
-    if not interleaved:
+    if not group.interleaved:
         units, lengths = site.units.unique_consecutive(return_counts=True)
     gaps = torch.zeros_like(site.units)
     gaps[lengths.cumsum(0) - 1] = ((units >= 0) & (units % block == block - 1)) * lengths * each
@@ -91,46 +107,19 @@ def _index_with(gaps: Tensor) -> Tensor:
     return index
 
 
-def _resize(
-    edit: Edit,
-    outputs: Mapping[nn.Module, Tensor],
-    inputs: Mapping[nn.Module, tuple[Tensor, int]],
-    generator: torch.Generator | None,
-) -> None:
-    layouts = {layer: known_layout(layer) for layer in (*outputs, *inputs)}
-    sides = {layer: (index, layouts[layer].axis) for layer, index in outputs.items()}
-    sides |= {layer: side for layer, side in inputs.items() if not layouts[layer].inputs}
-    for layer, (index, axis) in sides.items():
-        slots = list(output_slots(layer, layouts[layer], axis))
-        for module, key, dim in slots:
-            edit.rearrange(module, key, partial(_take, dim=dim, index=index))
-        _set_sizes(layer, layouts[layer].output_sizes, len(index), axis)
-        if generator is not None:
-            for module, key, dim in slots:
-                start_units(edit, layer, (module, key, dim), index < 0, generator)
-    for layer, (index, axis) in inputs.items():
-        if layouts[layer].inputs:
-            for module, key, dim in input_slots(layer, layouts[layer]):
-                step = partial(_take_inputs, dim=dim, index=index, groups=groups_of(layer))
-                tensor = edit.rearrange(module, key, step)
-                if key == MASK:
-                    tensor |= at_inputs(layer, index < 0, dim, tensor)
-            _set_sizes(layer, layouts[layer].input_sizes, len(index), axis)
-
-
-def output_slots(layer: nn.Module, layout: Layout, axis: int) -> Iterator[Slot]:
-    """The tensors with one slice per unit. `axis` tells which axis of a LayerNorm holds them."""
-    shift = axis - layout.axis
-    yield from _present(layer, [(key, dim + shift) for key, dim in layout.outputs.items()])
-    for dendrite in dendrites_of(layer):
-        yield from _present(dendrite, dendrite.unit_axes)
-
-
-def input_slots(layer: nn.Module, layout: Layout) -> Iterator[Slot]:
-    """The tensors with one slice per input."""
-    yield from _present(layer, layout.inputs.items())
-    for dendrite in dendrites_of(layer):
-        yield from _present(dendrite, dendrite.input_axes)
+def _resize(edit: Edit, side: Side, index: Tensor) -> None:
+    """Put the old position `index[i]` at i, and zeros where that is -1."""
+    layer, layout = side.layer, known_layout(side.layer)
+    groups = groups_of(layer) if side.reads else 1
+    for module, key, dim in list(side.slots()):
+        edit.rearrange(module, key, partial(_take, dim=dim, index=index, groups=groups))
+    for attribute in layout.input_sizes if side.reads else layout.output_sizes:
+        if isinstance(old := getattr(layer, attribute), tuple | list):
+            shape = list(old)
+            shape[side.axis] = len(index)
+            setattr(layer, attribute, tuple(shape))
+        else:
+            setattr(layer, attribute, len(index))
 
 
 def _present(module: nn.Module, axes: Iterable[tuple[str, int]]) -> Iterator[Slot]:
@@ -142,7 +131,7 @@ def _present(module: nn.Module, axes: Iterable[tuple[str, int]]) -> Iterator[Slo
             yield owner, MASK, dim
 
 
-def at_inputs(layer: nn.Module, positions: Tensor, dim: int, like: Tensor) -> Tensor:
+def _at_inputs(layer: nn.Module, positions: Tensor, dim: int, like: Tensor) -> Tensor:
     """A flag for each of the layer's inputs, shaped to broadcast over its weight `like`."""
     groups = groups_of(layer)
     if groups == 1:
@@ -151,51 +140,35 @@ def at_inputs(layer: nn.Module, positions: Tensor, dim: int, like: Tensor) -> Te
     return rows.view(*rows.shape, *[1] * (like.ndim - 2))
 
 
-def _take(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
-    taken = tensor.index_select(dim, index.clamp(min=0).to(tensor.device))
-    return taken.masked_fill_(along(index < 0, dim, taken), 0)
-
-
-def _take_inputs(tensor: Tensor, dim: int, index: Tensor, groups: int) -> Tensor:
-    """Each group of a convolution's rows sees only its own share of the inputs."""
+def _take(tensor: Tensor, dim: int, index: Tensor, groups: int = 1) -> Tensor:
+    """Each of the `groups` of a convolution's rows sees only its own share of the inputs."""
     if groups == 1:
-        return _take(tensor, dim, index)
+        taken = tensor.index_select(dim, index.clamp(min=0).to(tensor.device))
+        return taken.masked_fill_(along(index < 0, dim, taken), 0)
     share, parts = tensor.shape[dim], []
-    for number, (rows, own) in enumerate(
-        zip(tensor.chunk(groups), index.view(groups, -1), strict=True)
-    ):
+    for number, own in enumerate(index.view(groups, -1)):
         if (own[own >= 0] // share != number).any():
             raise ValueError("the groups of a convolution would differ in size")
-        parts.append(_take(rows, dim, own - number * share))
+        parts.append(_take(tensor.chunk(groups)[number], dim, own - number * share))
     return torch.cat(parts)
 
 
-def _set_sizes(layer: nn.Module, attributes: tuple[str, ...], size: int, axis: int) -> None:
-    for attribute in attributes:
-        old = getattr(layer, attribute)
-        if isinstance(old, tuple | list):
-            shape = list(old)
-            shape[axis] = size
-            setattr(layer, attribute, tuple(shape))
-        else:
-            setattr(layer, attribute, size)
-
-
-def start_units(
+def _start(
     edit: Edit, layer: nn.Module, slot: Slot, fresh: Tensor, generator: torch.Generator
 ) -> None:
     """Give the `fresh` units' slices of one tensor of `layer` the values of a new layer."""
     module, key, dim = slot
     tensor: Tensor = getattr(module, key)
     is_plain = module is layer and is_stock(layer) and not is_registered(layer)
+    is_drive = any(module is d and d.has_drive for d in dendrites_of(layer))
     values: Tensor | float
     if key == MASK:
         values = True
     elif key in ("gate", "links") and module is not layer:
         values = 0.0
-    elif key in ("weight", "bias") and (module in stages_of(layer)[1:] or is_plain):
+    elif key in ("weight", "bias") and (is_drive or is_plain):
         # Uniform within 1 / sqrt(fan_in), as torch starts a Linear or convolution.
-        bound = weight_of(module)[0].numel() ** -0.5
+        bound = module.get_parameter("weight")[0].numel() ** -0.5
         values = torch.empty(tensor.shape).uniform_(-bound, bound, generator=generator).to(tensor)
     elif key in _NEUTRAL and not (is_registered(layer) or isinstance(layer, Host | nn.PReLU)):
         values = _NEUTRAL[key]

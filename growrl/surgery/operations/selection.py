@@ -2,31 +2,21 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 
 from growrl.errors import GrowrlError, NothingToDoError, suggest, unknown
 from growrl.surgery.analysis.groups import IS_OUTPUT, Group, find_groups, makes_units
-from growrl.surgery.analysis.layers import (
-    KINDS,
-    dendrites_of,
-    has_foreign_forward,
-    is_stock,
-    kind_of,
-)
-from growrl.surgery.analysis.layouts import (
-    is_registered,
-    is_sealed,
-    layout_of,
-    named_layers,
-    own_tensors,
-)
-from growrl.surgery.analysis.paths import explore
+from growrl.surgery.analysis.layers import Host, dendrites_of, has_foreign_forward, is_stock
+from growrl.surgery.analysis.layouts import is_registered, is_sealed, layout_of, own_tensors
+from growrl.surgery.analysis.paths import Trace
 from growrl.surgery.analysis.state import autograd, borrowed, wrapping_of
-from growrl.surgery.operations.checked import UnsafeError, cut, extend
+from growrl.surgery.operations.checked import cut, extend
+from growrl.surgery.operations.resizing import add_units
 from growrl.surgery.transaction.edits import Edit
 from growrl.surgery.transaction.freezer import is_frozen
 
@@ -39,16 +29,12 @@ class LeftAloneWarning(UserWarning):
     """Some layers cannot be changed safely, so operations skip them."""
 
 
-class NetworkAnalysis:
+class NetworkAnalysis(Trace):
     """Looks at a wrapped network once. The costlier questions are answered on first use."""
 
     def __init__(self, net: nn.Module) -> None:
         self._wrapping = wrapping_of(net)
-        self.net = net
-        self.layers = named_layers(net)
-        self.names = {layer: name for name, layer in self.layers.items()}
-        self.paths = explore(net, self.names)
-        self._called = {layer for path in self.paths for layer, _ in path.calls}
+        super().__init__(net)
         owners = Counter(p for module in net.modules() for p in module.parameters(recurse=False))
         self._tied = {p for p, count in owners.items() if count > 1}.union(
             *(path.borrowed for path in self.paths)
@@ -61,14 +47,14 @@ class NetworkAnalysis:
     @cached_property
     def groups(self) -> dict[nn.Module, Group]:
         """The group of each layer that makes units and is not left alone."""
-        found = find_groups(self.net, self.names, self._left_alone, self.paths)
+        found = find_groups(self, self._left_alone)
         return {maker: group for group in found for maker in group.makers}
 
     def applies(self, operation: str, layer: nn.Module) -> bool:
         """Whether the operation is meant for such a layer at all: none is meant for a norm."""
         if layer in self._left_alone or makes_units(layer):
             return True
-        return operation in ("dendrites", "sparsify") and kind_of(layer) in KINDS
+        return operation in ("dendrites", "sparsify") and isinstance(layer, Host)
 
     def reason(self, operation: str, layer: nn.Module) -> str | None:
         """Why `operation` leaves `layer` alone, or None if it may change it."""
@@ -79,7 +65,7 @@ class NetworkAnalysis:
         if operation == "sparsify":
             return None if is_stock(layer) else "masks need a plain Linear, Conv1d or Conv2d"
         if operation == "dendrites":
-            if kind_of(layer) not in KINDS or "weight" not in own_tensors(layer):
+            if not isinstance(layer, Host) or "weight" not in own_tensors(layer):
                 return "dendrites need a Linear, Conv1d or Conv2d"
             taken = hasattr(layer, "dendrites") and not dendrites_of(layer)
             return "it has an attribute of its own called dendrites" if taken else None
@@ -114,9 +100,9 @@ class NetworkAnalysis:
         """The groups of the selected layers."""
         return list(dict.fromkeys(self.groups[layer] for layer in self.select(operation, layers)))
 
-    def names_of(self, groups: Iterable[Group]) -> list[str]:
-        """The names of the layers that make the groups' units."""
-        return [self.names[maker] for group in groups for maker in group.makers]
+    def by_name(self, values: Mapping[Group, Any]) -> dict[str, Any]:
+        """Each group's value, under the name of each layer that makes its units."""
+        return {self.names[maker]: values[group] for group in values for maker in group.makers}
 
     def warn(self, operations: Iterable[str]) -> None:
         """Name what these operations leave alone, but nothing twice for one network."""
@@ -181,18 +167,19 @@ class NetworkAnalysis:
             return "its weights are tied: they are also used outside it"
         if any(is_frozen(self.net, parameter) for parameter in layer.parameters()):
             return "it is frozen (requires_grad is False)"
-        return None if layer in self._called else "the example input does not reach it"
+        return None if layer in self.called else "the example input does not reach it"
 
     def _try(self, operation: str, group: Group) -> str | None:
         """Make the smallest such change and undo it. Only that shows a size written in by hand."""
-        block = group.width // group.blocks
-        try:
-            with autograd(False), borrowed(self.net):
-                if operation == "widen":
-                    extend(Edit(self.net), self.names, self.paths, {group: group.blocks}, seed=0)
-                elif block > 1:
-                    first_of_each = torch.arange(0, group.width, block)
-                    cut(Edit(self.net), self.names, self.paths, {group: first_of_each})
-        except UnsafeError as error:
-            return str(error)
-        return None
+        first_of_each = torch.arange(0, group.width, group.width // group.blocks)
+        with autograd(False), borrowed(self.net):
+            edit = Edit(self.net)
+            if operation == "prune":
+                can_lose = group.width > group.blocks
+                return cut(edit, self, {group: first_of_each}) if can_lose else None
+            flaw = extend(self, lambda: add_units(group, group.blocks, edit, 0))
+        if flaw and group.width == 1 and not group.interleaved:
+            # A single unit does not show whether a flatten keeps units apart or interleaves them.
+            group.interleaved = True
+            return self._try(operation, group)
+        return flaw

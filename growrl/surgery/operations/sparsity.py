@@ -48,9 +48,8 @@ def sparsify(
 
     def work(edit: Edit) -> None:
         analysis = NetworkAnalysis(net)
-        hosts = {
-            s: layer for layer in analysis.select("sparsify", layers) for s in stages_of(layer)
-        }
+        chosen = analysis.select("sparsify", layers)
+        hosts = {stage: layer for layer in chosen for stage in stages_of(layer)}
         total = sum(weight_of(stage).numel() for stage in hosts)
         present = {stage: weight_of(stage).numel() - count_masked(stage) for stage in hosts}
         keep = 0 if sparsity is None else max(round(total * (1 - sparsity)), len(hosts))
@@ -67,7 +66,6 @@ def sparsify(
             if count < present[stage]:
                 _set(edit, hosts[stage], stage, _strongest(stage, count))
                 edit.layers.append(analysis.names[hosts[stage]])
-        edit.layers = list(dict.fromkeys(edit.layers))
         edit.details = {"sparsity": sum(map(count_masked, hosts)) / total}
 
     return operate(net, "sparsify", work)

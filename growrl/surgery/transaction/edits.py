@@ -59,13 +59,8 @@ class Change:
 
     def to_json(self) -> dict[str, Any]:
         """Everything but `new`, as plain data."""
-        return {
-            "operation": self.operation,
-            "layers": list(self.layers),
-            "parameters_before": self.parameters_before,
-            "parameters_after": self.parameters_after,
-            "details": dict(self.details),
-        }
+        fields = {key: value for key, value in vars(self).items() if key != "new"}
+        return fields | {"layers": list(self.layers), "details": dict(self.details)}
 
 
 class Edit:
@@ -106,7 +101,7 @@ class Edit:
             for tensor, origin in inner._origins.items()
             if (first := before.get(origin.source))
         }
-        self.layers = list(dict.fromkeys([*self.layers, *change.layers]))
+        self.layers += change.layers
         self.parts.append(change)
 
     def origins(self) -> dict[str, Origin]:
@@ -120,10 +115,8 @@ class Edit:
         """For each parameter with new elements, True at those elements."""
         origins, found = self.origins(), {}
         for name, parameter in self.net.named_parameters():
-            if name not in origins:
+            if (origin := origins.get(name)) is None:
                 found[name] = torch.ones_like(parameter, dtype=torch.bool)
-            elif (
-                origins[name].steps and (new := origins[name].new_elements(parameter.device)).any()
-            ):
+            elif origin.steps and (new := origin.new_elements(parameter.device)).any():
                 found[name] = new
         return found

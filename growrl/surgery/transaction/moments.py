@@ -1,6 +1,7 @@
 """Carrying an optimizer's state across a change of the parameters that it trains."""
 
 from collections.abc import Callable, Mapping
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.calling import map_tensors
+from growrl.surgery.analysis.state import remember_tables
 from growrl.surgery.transaction.edits import Origin
 
 OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
@@ -27,37 +29,107 @@ def checked_factory(factory: OptimizerFactory) -> OptimizerFactory:
     return factory
 
 
-def build_optimizer(factory: OptimizerFactory, net: nn.Module) -> Optimizer:
-    """Call the factory, and check that what it gives trains this network."""
-    optimizer = checked_factory(factory)(list(net.parameters()))
-    if not isinstance(optimizer, Optimizer):
-        raise GrowrlError("The optimizer function must return a torch.optim.Optimizer.")
-    if set(net.parameters()).isdisjoint(_trained_by(optimizer)):
-        raise GrowrlError(
-            "The optimizer trains no parameter of the network. Build it from the function's "
-            "argument: optimizer=lambda params: torch.optim.Adam(params)."
-        )
-    return optimizer
+class OptimizerKeeper:
+    """Keeps one optimizer object over a network's live parameters, by calling `factory` again."""
+
+    def __init__(self, factory: OptimizerFactory, net: nn.Module) -> None:
+        self._factory, self._net = checked_factory(factory), net
+        self.optimizer = self._build()
+
+    def states(self) -> States:
+        """The optimizer's state, by the name of the parameter. Nothing is copied."""
+        names, states = self._names(), self.optimizer.state
+        return {names[p]: state for p, state in states.items() if p in names and state}
+
+    def refill(self, states: States) -> None:
+        """Call the factory again, and move its groups, with `states`, into the same optimizer."""
+        fresh = self._build()
+        if fresh is self.optimizer or type(fresh) is not type(self.optimizer):
+            raise GrowrlError(
+                "The optimizer function must build a new optimizer of one type each time."
+            )
+        # Hooks, and the wrapper that a scheduler puts around `step`, are the caller's.
+        kept = {key for key in vars(fresh) if "hook" in key or key == "step"}
+        vars(self.optimizer).update({k: v for k, v in vars(fresh).items() if k not in kept})
+        for parameter, name in self._names().items():
+            if name in states:
+                self.optimizer.state[parameter] = dict(states[name])
+
+    def await_change(self) -> Callable[[Mapping[str, Origin]], None]:
+        """A function that brings the optimizer into line with the edit that is about to be made."""
+        states, before = self.states(), set(self._net.parameters())
+        trained_all = {p for p in before if p.requires_grad} <= self._names().keys()
+
+        def follow(origins: Mapping[str, Origin]) -> None:
+            self.refill(_carried(states, origins, self._net))
+            trained, live = set(self._names()), dict(self._net.named_parameters())
+            missing = [name for name, p in live.items() if p.requires_grad and p not in trained]
+            if trained_all and missing:
+                fault = f"leaves out {missing[0]!r}"
+            elif (trained & before).difference(live.values()):
+                fault = "gives parameters that the network no longer has"
+            else:
+                return
+            raise GrowrlError(
+                f"After this change the optimizer function {fault}. Build the optimizer from the "
+                "function's argument, or from a fresh call of parameters() on each part."
+            )
+
+        return follow
+
+    def remember(self) -> Callable[[], None]:
+        """A function that puts the optimizer back as it is now, provided that it takes no step."""
+        return remember_tables([vars(self.optimizer), *self.optimizer.param_groups])
+
+    def capture(self) -> Any:
+        """The optimizer's state and the settings of its groups, copied to the CPU."""
+        optimizer = self.optimizer
+        groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        tree = {"type": type(optimizer).__name__, "groups": groups, "states": self.states()}
+        return map_tensors(lambda t: t.detach().to("cpu", copy=True), tree)
+
+    def reinstate(self, captured: Mapping[str, Any] | None) -> None:
+        """Put the optimizer into the captured state, over the network's present parameters."""
+        self.refill({})
+        if captured is None:
+            return
+        saved, packed = map_tensors(torch.clone, dict(captured)), self.optimizer.state_dict()
+        kind, groups = type(self.optimizer).__name__, packed["param_groups"]
+        if (saved["type"], len(saved["groups"])) != (kind, len(groups)):
+            raise GrowrlError(
+                f"The saved optimizer is {saved['type']} with {len(saved['groups'])} group(s), and "
+                f"this one is {kind} with {len(groups)}. Use the same one."
+            )
+        for group, settings in zip(groups, saved["groups"], strict=True):
+            group.update(settings)
+        # Torch's own loader knows which entries belong on the parameter's device.
+        names, states = self._names().values(), saved["states"]
+        packed["state"] |= {i: states[name] for i, name in enumerate(names) if name in states}
+        self.optimizer.load_state_dict(packed)
+
+    def _build(self) -> Optimizer:
+        optimizer = self._factory(list(self._net.parameters()))
+        if not isinstance(optimizer, Optimizer):
+            raise GrowrlError("The optimizer function must return a torch.optim.Optimizer.")
+        if set(self._net.parameters()).isdisjoint(_trained_by(optimizer)):
+            raise GrowrlError(
+                "The optimizer trains no parameter of the network. Build it from the function's "
+                "argument: optimizer=lambda params: torch.optim.Adam(params)."
+            )
+        return optimizer
+
+    def _names(self) -> dict[Tensor, str]:
+        """A name for all that is trained, in order: a temperature outside the network too."""
+        own: dict[Tensor, str] = {p: name for name, p in self._net.named_parameters()}
+        outside = count()
+        return {p: own.get(p) or f"#{next(outside)}" for p in _trained_by(self.optimizer)}
 
 
 def _trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _names(optimizer: Optimizer, net: nn.Module) -> dict[Tensor, str]:
-    """A name for all that the optimizer trains, such as a temperature outside the network too."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in net.named_parameters()}
-    outside = [parameter for parameter in _trained_by(optimizer) if parameter not in names]
-    return names | {parameter: f"#{index}" for index, parameter in enumerate(outside)}
-
-
-def states_by_name(optimizer: Optimizer, net: nn.Module) -> States:
-    """The optimizer's state, by the name of the parameter. Nothing is copied."""
-    names = _names(optimizer, net)
-    return {names[p]: state for p, state in optimizer.state.items() if p in names and state}
-
-
-def carry_states(states: States, origins: Mapping[str, Origin], net: nn.Module) -> States:
+def _carried(states: States, origins: Mapping[str, Origin], net: nn.Module) -> States:
     """The state of each parameter after an edit. A wholly new parameter has none."""
     carried = {name: state for name, state in states.items() if name.startswith("#")}
     for name, parameter in net.named_parameters():
@@ -90,95 +162,3 @@ def _start(key: str, old: Tensor, parameter: Tensor) -> Tensor:
     if key in _WEIGHT_AVERAGES:
         return parameter.detach()
     return old.new_zeros(()) if key in _FIRST_MOMENTS or (old < 0).any() else old.mean()
-
-
-def refill(optimizer: Optimizer, factory: OptimizerFactory, net: nn.Module, states: States) -> None:
-    """Call the factory again, and move its groups, with `states`, into the same optimizer."""
-    fresh = build_optimizer(factory, net)
-    if fresh is optimizer or type(fresh) is not type(optimizer):
-        raise GrowrlError(
-            "The optimizer function must build a new optimizer of one type each time."
-        )
-    names = _names(fresh, net)
-    # The optimizer's hooks, and the wrapper that a scheduler puts around `step`, are the caller's.
-    vars(optimizer).update(
-        {key: value for key, value in vars(fresh).items() if "hook" not in key and key != "step"}
-    )
-    for parameter in _trained_by(optimizer):
-        if names[parameter] in states:
-            optimizer.state[parameter] = dict(states[names[parameter]])
-
-
-def watch_coverage(optimizer: Optimizer, net: nn.Module) -> Callable[[], None]:
-    """A check, for after a refill, that the factory has followed the network's change."""
-    before = set(net.parameters())
-    trained_all = {p for p in before if p.requires_grad} <= set(_trained_by(optimizer))
-
-    def check() -> None:
-        trained, live = set(_trained_by(optimizer)), dict(net.named_parameters())
-        missing = [name for name, p in live.items() if p.requires_grad and p not in trained]
-        if trained_all and missing:
-            fault = f"leaves out {missing[0]!r}"
-        elif (trained & before).difference(live.values()):
-            fault = "gives parameters that the network no longer has"
-        else:
-            return
-        raise GrowrlError(
-            f"After this change the optimizer function {fault}. Build the optimizer from the "
-            "function's argument, or from a fresh call of parameters() on each part."
-        )
-
-    return check
-
-
-def remember_optimizer(optimizer: Optimizer) -> Callable[[], None]:
-    """A function that puts the optimizer back as it is now, provided that it takes no step."""
-    attributes = dict(vars(optimizer))
-    groups = [(group, dict(group)) for group in optimizer.param_groups]
-
-    def put_back() -> None:
-        vars(optimizer).clear()
-        vars(optimizer).update(attributes)
-        for group, settings in groups:
-            group.clear()
-            group.update(settings)
-
-    return put_back
-
-
-def capture_optimizer(optimizer: Optimizer, net: nn.Module) -> dict[str, Any]:
-    """The optimizer's state and the settings of its groups, copied to the CPU."""
-    tree = {
-        "type": type(optimizer).__name__,
-        "groups": [
-            {key: value for key, value in group.items() if key != "params"}
-            for group in optimizer.param_groups
-        ],
-        "states": dict(states_by_name(optimizer, net)),
-    }
-    copied: dict[str, Any] = map_tensors(lambda t: t.detach().to("cpu", copy=True), tree)
-    return copied
-
-
-def reinstate_optimizer(
-    optimizer: Optimizer, factory: OptimizerFactory, net: nn.Module, captured: Mapping[str, Any]
-) -> None:
-    """Put the optimizer into the captured state, over the network's present parameters."""
-    refill(optimizer, factory, net, {})
-    groups = len(captured["groups"])
-    if (captured["type"], groups) != (type(optimizer).__name__, len(optimizer.param_groups)):
-        raise GrowrlError(
-            f"The saved optimizer is {captured['type']} with {groups} group(s), and this one is "
-            f"{type(optimizer).__name__} with {len(optimizer.param_groups)}. Use the same one."
-        )
-    saved, names = map_tensors(torch.clone, dict(captured)), _names(optimizer, net)
-    packed = optimizer.state_dict()
-    for group, settings in zip(packed["param_groups"], saved["groups"], strict=True):
-        group.update(settings)
-    # Torch's own loader knows which entries belong on the parameter's device.
-    packed["state"] |= {
-        index: saved["states"][names[parameter]]
-        for index, parameter in enumerate(_trained_by(optimizer))
-        if names[parameter] in saved["states"]
-    }
-    optimizer.load_state_dict(packed)

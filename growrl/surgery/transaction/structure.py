@@ -22,7 +22,6 @@ from growrl.surgery.analysis.layers import (
     mask_of,
     set_dendrites,
     set_mask,
-    weight_of,
 )
 from growrl.surgery.analysis.layouts import (
     layout_of,
@@ -62,11 +61,10 @@ def _planned(net: nn.Module) -> dict[str, nn.Module]:
 
 
 def _plan(layer: nn.Module) -> LayerPlan:
-    settings = {key: getattr(layer, key) for key in _setting_names(layer)}
     return LayerPlan(
         _kind(layer),
         {key: tuple(tensor.shape) for key, tensor in own_tensors(layer).items()},
-        {key: _plain(value) for key, value in settings.items()},
+        _settings(layer),
         mask_of(layer) is not None,
         tuple(
             DendritePlan(d.activation, mask_of(d) is not None, fingerprint(type(d)))
@@ -86,12 +84,12 @@ def _plain(value: Any) -> Setting:
     return tuple(map(int, value)) if isinstance(value, tuple | list) else int(value)
 
 
-def _setting_names(layer: nn.Module) -> tuple[str, ...]:
-    if isinstance(layer, nn.Conv1d | nn.Conv2d):
-        return ("in_channels", "out_channels", "groups", *_GEOMETRY)
+def _settings(layer: nn.Module) -> dict[str, Setting]:
     layout = layout_of(layer)
-    sizes = (*layout.input_sizes, *layout.output_sizes) if layout else ()
-    return tuple(key for key in sizes if hasattr(layer, key))
+    keys = (*layout.input_sizes, *layout.output_sizes) if layout else ()
+    if isinstance(layer, nn.Conv1d | nn.Conv2d):
+        keys = ("in_channels", "out_channels", "groups", *_GEOMETRY)
+    return {key: _plain(getattr(layer, key)) for key in keys if hasattr(layer, key)}
 
 
 def apply_blueprint(net: nn.Module, blueprint: Blueprint) -> None:
@@ -148,11 +146,11 @@ def _fit_slot(
 
 def _fit_layer(name: str, layer: nn.Module, plan: LayerPlan) -> None:
     if is_stock(layer) and ("bias" in plan.shapes) != (layer.bias is not None):
-        weight = weight_of(layer)
+        weight = layer.get_parameter("weight")
         bias = nn.Parameter(weight.new_zeros(0), weight.requires_grad)
         layer.register_parameter("bias", bias if "bias" in plan.shapes else None)
     tensors = own_tensors(layer)
-    if tensors.keys() != plan.shapes.keys() or set(_setting_names(layer)) != plan.settings.keys():
+    if tensors.keys() != plan.shapes.keys() or _settings(layer).keys() != plan.settings.keys():
         raise MismatchError(f"layer {name!r} has other tensors or settings there")
     for key, shape in plan.shapes.items():
         if tensors[key].shape != shape:
@@ -169,13 +167,11 @@ def _fit_padding(name: str, layer: nn.Conv1d | nn.Conv2d, settings: Mapping[str,
     """Torch derives the padding of its other modes once, in the constructor."""
     if any(_plain(getattr(layer, key)) != settings[key] for key in _GEOMETRY):
         try:
-            model = KINDS[kind_of(layer)](
-                1, 1, **{k: settings[k] for k in _GEOMETRY}, device="meta"
-            )
+            geometry = {key: settings[key] for key in _GEOMETRY}
+            model = KINDS[kind_of(layer)](1, 1, **geometry, device="meta")
         except (ValueError, TypeError) as error:
-            raise MismatchError(
-                f"layer {name!r} has no valid geometry ({first_line(error)})"
-            ) from error
+            cause = f"layer {name!r} has no valid geometry ({first_line(error)})"
+            raise MismatchError(cause) from error
         key = "_reversed_padding_repeated_twice"
         setattr(layer, key, getattr(model, key))
 

@@ -22,9 +22,9 @@ from growrl.surgery.analysis.state import (
     seeded,
     wrapping_of,
 )
-from growrl.surgery.transaction import moments
 from growrl.surgery.transaction.edits import Change, Edit, Origin
 from growrl.surgery.transaction.freezer import Freezer, Holds, holds_of
+from growrl.surgery.transaction.moments import OptimizerFactory, OptimizerKeeper
 from growrl.surgery.transaction.structure import apply_blueprint, blueprint, capture, reinstate
 
 Work = Callable[[Edit], None]
@@ -46,7 +46,7 @@ class TrainState:
     def __init__(
         self,
         net: nn.Module,
-        optimizer: moments.OptimizerFactory | None = None,
+        optimizer: OptimizerFactory | None = None,
         followers: Iterable[nn.Module] = (),
         on_change: Callable[[Change], None] = lambda _: None,
         on_begin: Callable[[], Callable[[], None]] = lambda: lambda: None,
@@ -57,12 +57,11 @@ class TrainState:
         self.net = net
         self.followers = tuple(followers)
         self._check_followers()
-        self._factory = optimizer
         self._on_change, self._on_begin = on_change, on_begin
         self._in_transaction = False
         self._edit: Edit | None = None
-        self._optimizer = None if optimizer is None else moments.build_optimizer(optimizer, net)
-        self._freezer = Freezer(net, self._optimizer)
+        self._keeper = None if optimizer is None else OptimizerKeeper(optimizer, net)
+        self._freezer = Freezer(net, self._keeper.optimizer if self._keeper else None)
         if wrapping.train_state is not None:
             wrapping.train_state.detach()
         wrapping.train_state = self
@@ -70,9 +69,9 @@ class TrainState:
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """One object for the whole life of the state, which always holds the live parameters."""
-        if self._optimizer is None:
+        if self._keeper is None:
             raise GrowrlError("There is no optimizer. Pass a function that builds one.")
-        return self._optimizer
+        return self._keeper.optimizer
 
     def detach(self) -> None:
         """Release all holds and stop following the network."""
@@ -91,8 +90,8 @@ class TrainState:
             return
         holds = holds_of(self.net)
         undo = [remember(net, weights=True) for net in (self.net, *self.followers)]
-        if self._optimizer is not None:
-            undo.append(moments.remember_optimizer(self._optimizer))
+        if self._keeper:
+            undo.append(self._keeper.remember())
         undo.append(self._on_begin())
         self._in_transaction = True
         try:
@@ -116,16 +115,14 @@ class TrainState:
         """Let `work` edit the network, then bring followers and optimizer into line."""
         self._check_followers()
         with self.transaction():
-            holds, states = self._freezer.lift(), self._states()
-            check = self._optimizer and moments.watch_coverage(self._optimizer, self.net)
+            holds = self._freezer.lift()
+            follow_edit = self._keeper.await_change() if self._keeper else lambda _: None
             change, edit = self._run(operation, work, seed)
             origins = edit.origins()
             if change.layers:
                 for follower in self.followers:
                     _follow(follower, self.net, origins)
-                self._refill(moments.carry_states(states, origins, self.net))
-                if check:
-                    check()
+                follow_edit(origins)
             self._freezer.apply(_carry_holds(holds, origins))
         return change
 
@@ -155,14 +152,15 @@ class TrainState:
                 work(edit)
             finally:
                 self._edit = outer
-        after, layers = count_parameters(self.net), tuple(edit.layers)
+        after, layers = count_parameters(self.net), tuple(dict.fromkeys(edit.layers))
         return Change(operation, layers, before, after, edit.details, edit.new_elements()), edit
 
     def rebuild_optimizer(self) -> None:
         """Call the factory again, so that the learning rate restarts. All moments are kept."""
         with self.transaction():
             holds = self._freezer.lift()
-            self._refill(self._states())
+            if self._keeper:
+                self._keeper.refill(self._keeper.states())
             self._freezer.apply(holds)
 
     def hold(self, change: Change) -> None:
@@ -179,7 +177,7 @@ class TrainState:
         return {
             "network": capture(self.net),
             "followers": [capture(follower) for follower in self.followers],
-            "optimizer": self._optimizer and moments.capture_optimizer(self._optimizer, self.net),
+            "optimizer": self._keeper and self._keeper.capture(),
             "held": {
                 name: None if where is None else where.to("cpu", copy=True)
                 for name, where in holds_of(self.net).items()
@@ -199,20 +197,9 @@ class TrainState:
             for net, captured in zip((self.net, *self.followers), saved, strict=True):
                 reinstate(net, captured)
             self.net.zero_grad()
-            if self._factory is not None and snapshot["optimizer"] is not None:
-                moments.reinstate_optimizer(
-                    self.optimizer, self._factory, self.net, snapshot["optimizer"]
-                )
-            else:
-                self._refill({})
+            if self._keeper:
+                self._keeper.reinstate(snapshot["optimizer"])
             self._freezer.apply(snapshot["held"])
-
-    def _states(self) -> moments.States:
-        return {} if self._optimizer is None else moments.states_by_name(self._optimizer, self.net)
-
-    def _refill(self, states: moments.States) -> None:
-        if self._factory is not None:
-            moments.refill(self.optimizer, self._factory, self.net, states)
 
     def _check_followers(self) -> None:
         shapes = tensor_shapes(self.net)
@@ -258,10 +245,7 @@ def _follow(follower: nn.Module, net: nn.Module, origins: Mapping[str, Origin]) 
             values[name] = torch.where(origin.new_elements(own.device), online.to(own), own)
     apply_blueprint(follower, blueprint(net))
     for name, tensor in named_tensors(follower).items():
-        if name in values:
-            tensor.copy_(values[name])
-        elif tensor is not old[name]:
-            tensor.copy_(old[name])
+        tensor.copy_(values[name] if name in values else old[name])
 
 
 def _carry_holds(holds: Holds, origins: Mapping[str, Origin]) -> Holds:
