@@ -3,14 +3,17 @@
 It turns a fresh instance of a network's class into the restructured one, ready for its weights.
 """
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from growrl.errors import GrowrlError
+from growrl.errors import newer_format
+from growrl.format import checks
+from growrl.format.checks import require
+from growrl.format.graph import DENDRITE_ACTIVATIONS
 
 VERSION = 1
-ACTIVATION_NAMES = ("sigmoid", "tanh", "relu", "softsign")
 WEIGHT_RANKS = {"linear": 2, "conv1d": 3, "conv2d": 4}
 KINDS = (*WEIGHT_RANKS, "identity", "other")
 
@@ -50,87 +53,54 @@ class Blueprint:
 
     def to_json(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers."""
-        layers = [
-            {
-                "name": name,
-                "kind": plan.kind,
-                "shapes": {key: list(shape) for key, shape in plan.shapes.items()},
-                "settings": {
-                    key: list(value) if isinstance(value, tuple) else value
-                    for key, value in plan.settings.items()
-                },
-                "masked": plan.masked,
-                "dendrites": [
-                    {key: value for key, value in vars(dendrite).items() if value != ""}
-                    for dendrite in plan.dendrites
-                ],
-            }
-            for name, plan in self.layers.items()
-        ]
-        return {"version": VERSION, "layers": layers}
+        layers = [{"name": name, **asdict(plan)} for name, plan in self.layers.items()]
+        for dendrite in (item for layer in layers for item in layer["dendrites"]):
+            if not dendrite["kind"]:
+                del dendrite["kind"]
+        return {"version": VERSION, "layers": json.loads(json.dumps(layers))}
 
     @classmethod
     def from_json(cls, data: object) -> Self:
         """Read what `to_json` gave. Anything else raises `GrowrlError`."""
-        version = _field(data, "version", int)
+        version = checks.count(checks.typed(data, dict, "a blueprint").get("version"), "a version")
         if version > VERSION:
-            raise GrowrlError(
-                f"The blueprint has format {version}, and this growrl reads up to {VERSION}. "
-                "Upgrade growrl."
-            )
-        entries = _field(data, "layers", list)
-        layers = {_field(entry, "name", str): _read_layer(entry) for entry in entries}
-        if version < 1 or len(layers) != len(entries):
-            raise _damaged("its version is below 1, or it names a layer twice")
-        return cls(layers)
+            raise newer_format("The blueprint", version, VERSION)
+        fields: dict[str, checks.Check] = {
+            "version": checks.count,
+            "layers": checks.each(_read_layer),
+        }
+        layers = checks.table(data, "its blueprint", fields)["layers"]
+        require(len(dict(layers)) == len(layers), "its blueprint names a layer twice")
+        return cls(dict(layers))
 
 
-def _read_layer(entry: object) -> LayerPlan:
-    name, kind = _field(entry, "name", str), _field(entry, "kind", str)
-    plan = LayerPlan(
-        kind,
-        {key: _sizes(name, shape) for key, shape in _field(entry, "shapes", dict).items()},
-        {key: _setting(name, value) for key, value in _field(entry, "settings", dict).items()},
-        _field(entry, "masked", bool),
-        tuple(
-            DendritePlan(
-                _field(item, "activation", str),
-                _field(item, "masked", bool),
-                str(item.get("kind", "")),
-            )
-            for item in _field(entry, "dendrites", list)
-        ),
-    )
-    if kind not in KINDS:
-        raise _damaged(f"layer {name!r} is of the unknown kind {kind!r}")
-    if any(dendrite.activation not in ACTIVATION_NAMES for dendrite in plan.dendrites):
-        raise _damaged(f"a dendrite of layer {name!r} has an unknown activation")
-    if kind in WEIGHT_RANKS:
+def _read_layer(data: object, _: str) -> tuple[str, LayerPlan]:
+    fields = {
+        "name": checks.text,
+        "kind": checks.one_of(*KINDS),
+        "shapes": checks.by_name(checks.integers),
+        "settings": checks.by_name(_read_setting),
+        "masked": checks.flag,
+        "dendrites": checks.each(_read_dendrite),
+    }
+    given = checks.table(data, "a layer", fields)
+    name, plan = given.pop("name"), LayerPlan(**given)
+    problem = f"the layer {name[:60]!r} has shapes, dendrites or masks that do not fit its kind"
+    if plan.kind in WEIGHT_RANKS:
         weight = plan.shapes.get("weight", ())
-        if len(weight) != WEIGHT_RANKS[kind] or plan.shapes.get("bias", weight[:1]) != weight[:1]:
-            raise _damaged(f"the shapes of layer {name!r} are not those of a {kind} layer")
-    elif plan.masked or plan.dendrites:
-        raise _damaged(f"layer {name!r} is of a kind that has no dendrites or masks")
-    return plan
+        require(len(weight) == WEIGHT_RANKS[plan.kind], problem)
+        require(plan.shapes.get("bias", weight[:1]) == weight[:1], problem)
+    else:
+        require(not plan.masked and not plan.dendrites, problem)
+    return name, plan
 
 
-def _field(table: object, key: str, kind: type) -> Any:
-    if not isinstance(table, dict) or type(table.get(key)) is not kind:
-        raise _damaged(f"{key!r} is missing, or is not of type {kind.__name__}")
-    return table[key]
+def _read_dendrite(data: object, _: str) -> DendritePlan:
+    fields = {"activation": checks.one_of(*DENDRITE_ACTIVATIONS), "masked": checks.flag}
+    return DendritePlan(**checks.table(data, "a dendrite", fields, {"kind": checks.text}))
 
 
-def _sizes(layer: str, values: object) -> tuple[int, ...]:
-    if not isinstance(values, list) or any(type(n) is not int or n < 0 for n in values):
-        raise _damaged(f"layer {layer!r} has a size that is not a whole number")
-    return tuple(values)
-
-
-def _setting(layer: str, value: object) -> Setting:
+def _read_setting(value: object, what: str) -> Setting:
     if isinstance(value, str):
         return value
-    return _sizes(layer, value) if isinstance(value, list) else _sizes(layer, [value])[0]
-
-
-def _damaged(cause: str) -> GrowrlError:
-    return GrowrlError(f"The blueprint is damaged: {cause}. Use another copy of the file.")
+    return checks.integers(value, what) if isinstance(value, list) else checks.integer(value, what)

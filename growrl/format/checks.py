@@ -1,6 +1,8 @@
 """The limits on a policy, and the checks that untrusted JSON passes before anything is built."""
 
 import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from growrl.errors import GrowrlError
@@ -15,6 +17,8 @@ MAX_RANK = 8
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
+Check = Callable[[Any, str], Any]
+"""Takes a JSON value and what to call it. Gives it back, perhaps converted, or refuses it."""
 
 
 class FormatError(GrowrlError):
@@ -33,13 +37,49 @@ def typed(value: object, kind: type[T], what: str) -> T:
     return value
 
 
-def fields(value: object, what: str, required: set[str], optional: set[str]) -> dict[str, Any]:
-    table: dict[str, Any] = typed(value, dict, what)
-    for name in sorted(required - set(table)):
+def table(
+    value: object, what: str, required: Mapping[str, Check], optional: Mapping[str, Check] = {}
+) -> dict[str, Any]:
+    """A JSON object with these fields and no others, each as its check returns it."""
+    given, known = typed(value, dict, what), {**required, **optional}
+    for name in sorted(required.keys() - given.keys()):
         raise FormatError(f"{what} lacks {name!r}")
-    for name in sorted(set(table) - required - optional):
+    for name in sorted(given.keys() - known.keys()):
         raise FormatError(f"{what} has the unknown field {name[:40]!r}")
-    return table
+    return {name: known[name](given[name], f"the {name} of {what}") for name in given}
+
+
+def row(value: object, what: str, *columns: Check) -> list[Any]:
+    """A JSON list with one item for each check."""
+    items = typed(value, list, what)
+    require(len(items) == len(columns), f"{what} does not have {len(columns)} items")
+    return [check(item, what) for check, item in zip(columns, items, strict=True)]
+
+
+def anything(value: Any, _: str) -> Any:
+    return value
+
+
+def of_type(kind: type) -> Check:
+    return lambda value, what: typed(value, kind, what)
+
+
+def each(check: Check) -> Check:
+    """For a JSON list of any length. It gives a tuple."""
+    return lambda value, what: tuple(check(item, what) for item in typed(value, list, what))
+
+
+def by_name(check: Check) -> Check:
+    """For a JSON object with any keys."""
+    return lambda value, what: {k: check(v, what) for k, v in typed(value, dict, what).items()}
+
+
+def one_of(*choices: str) -> Check:
+    def check(value: Any, what: str) -> Any:
+        require(value in choices, f"{what} is unknown")
+        return value
+
+    return check
 
 
 def integer(value: object, what: str, least: int = 0, most: int = MAX_ELEMENTS) -> int:
@@ -60,18 +100,17 @@ def number(value: object, what: str) -> float:
     return float(value)
 
 
-def strings(value: object, what: str) -> tuple[str, ...]:
-    return tuple(typed(item, str, what) for item in typed(value, list, what))
-
-
 def within_element_limit(shapes: list[Shape]) -> None:
     require(
         all(len(shape) <= MAX_RANK for shape in shapes),
         f"a tensor has more axes than the limit of {MAX_RANK}",
     )
     # An empty axis counts as one, or it would hide absurd sizes beside it.
-    total = sum(math.prod(max(size, 1) for size in shape) for shape in shapes)
-    require(
-        total <= MAX_ELEMENTS,
-        f"its tensors are over the limit of {MAX_ELEMENTS:,} numbers",
-    )
+    numbers = sum(math.prod(max(size, 1) for size in shape) for shape in shapes)
+    require(numbers <= MAX_ELEMENTS, f"its tensors are over the limit of {MAX_ELEMENTS:,} numbers")
+
+
+text, flag, strings = of_type(str), of_type(bool), each(of_type(str))
+count = partial(integer, least=1)
+total = partial(integer, most=2**62)
+"""For a number of parameters or multiply-adds."""

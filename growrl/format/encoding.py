@@ -168,18 +168,18 @@ class Layout:
 
     @classmethod
     def from_json(cls, data: object, stored: Mapping[str, Shape]) -> "Layout":
-        table = checks.fields(data, "the layout", set(), {"sparse", "masked", "buffers", "tied"})
-        sparse = checks.typed(table.get("sparse", {}), dict, "the sparse tensors")
-        tied = checks.typed(table.get("tied", {}), dict, "the tied tensors")
-        masked = set(checks.strings(table.get("masked", []), "the masked tensors"))
-        buffers = set(checks.strings(table.get("buffers", []), "the buffers"))
-        sources = checks.strings(list(tied.values()), "the tied tensors")
+        fields = {"masked": checks.strings, "buffers": checks.strings}
+        fields["sparse"] = checks.by_name(checks.each(checks.count))
+        fields["tied"] = checks.by_name(checks.text)
+        table = checks.table(data, "the layout", {}, fields)
+        sparse, tied = table.get("sparse", {}), table.get("tied", {})
+        masked, buffers = set(table.get("masked", ())), set(table.get("buffers", ()))
         helpers = {_SCALES} | {name + suffix for name in sparse for suffix in (_BITS, _GAPS)}
         shapes = {name: shape for name, shape in stored.items() if name not in helpers}
-        for name in sorted({*sparse, *masked, *buffers, *sources} - set(shapes)):
+        for name in sorted({*sparse, *masked, *buffers, *tied.values()} - set(shapes)):
             require(False, f"its layout names the tensor {name[:60]!r}, which it does not hold")
         require(not set(tied) & set(shapes), "a tied tensor is stored twice")
-        shapes |= {name: checks.integers(sparse[name], "a sparse shape", 1) for name in sparse}
+        shapes |= sparse
         shapes |= {name: shapes[source] for name, source in tied.items()}
         checks.within_element_limit([*shapes.values()])
         return cls(shapes, set(sparse), masked, buffers, tied)

@@ -4,13 +4,13 @@ Values are numbered: the inputs first, then the result of each node. A node that
 reads that layer's tensors (`<layer>.weight` and so on).
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 from growrl.format import checks
-from growrl.format.checks import require
+from growrl.format.checks import Check, require
 from growrl.format.signature import Structure, check_structure
 
 DENDRITE_ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
@@ -22,16 +22,6 @@ BINARY = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "greater", "e
 REDUCTIONS = ("mean", "sum", "max")
 PADDING_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 """Torch's name for each way to pad other than with zeros, and numpy's and ONNX's name for it."""
-
-Check = Callable[..., object]
-
-
-def _activations(value: object, what: str) -> None:
-    require(set(checks.strings(value, what)) <= set(DENDRITE_ACTIVATIONS), f"{what} is unknown")
-
-
-def _padding_mode(value: object, what: str) -> None:
-    require(checks.typed(value, str, what) in PADDING_MODES, f"{what} is unknown")
 
 
 def _positive(value: object, what: str) -> None:
@@ -49,18 +39,17 @@ def _takes(inputs: int | range, optional: dict[str, Check] | None = None, **rest
     return _Schema(counts, rest, optional or {})
 
 
-_index, _count = checks.integer, partial(checks.integer, least=1)
-_text, _flag = partial(checks.typed, kind=str), partial(checks.typed, kind=bool)
+_index, _count, _text, _flag = checks.integer, checks.count, checks.text, checks.flag
 _indices, _counts = checks.integers, partial(checks.integers, least=1)
 _sizes = partial(checks.integers, least=-1)
 _LAYER: dict[str, Check] = {"layer": _text}
-_DENDRITES: dict[str, Check] = {"dendrites": _activations}
+_DENDRITES: dict[str, Check] = {"dendrites": checks.each(checks.one_of(*DENDRITE_ACTIVATIONS))}
 _GEOMETRY: dict[str, Check] = {
     "stride": _counts,
     "padding": _indices,
     "dilation": _counts,
     "groups": _count,
-    "padding_mode": _padding_mode,
+    "padding_mode": checks.one_of(*PADDING_MODES),
 }
 
 SCHEMAS: dict[str, _Schema] = {
@@ -145,34 +134,25 @@ class Graph:
 
     @classmethod
     def from_json(cls, data: object, inputs: int) -> Self:
-        table = checks.fields(data, "the graph", {"nodes", "outputs", "structure"}, set())
-        items = checks.typed(table["nodes"], list, "the graph")
+        fields = {"nodes": checks.of_type(list), "outputs": checks.each(_index)}
+        table = checks.table(data, "the graph", fields | {"structure": checks.anything})
+        items, outputs = table["nodes"], table["outputs"]
         require(
             len(items) <= checks.MAX_NODES,
             f"its graph is over the limit of {checks.MAX_NODES:,} operations",
         )
         nodes = tuple(_node(item, inputs + at) for at, item in enumerate(items))
-        outputs = tuple(
-            checks.integer(output, "an output of the graph", 0, inputs + len(nodes) - 1)
-            for output in checks.typed(table["outputs"], list, "the graph's outputs")
-        )
+        require(all(n < inputs + len(nodes) for n in outputs), "an output of the graph is missing")
         check_structure(table["structure"], len(outputs), "the structure of the outputs")
         return cls(nodes, outputs, table["structure"])
 
 
 def _node(data: object, values: int) -> Node:
     item = checks.typed(data, list, "an operation")
-    require(len(item) in (2, 3), "an operation is not a list of name, inputs and attributes")
-    op = checks.typed(item[0], str, "an operation's name")
+    columns = _text, checks.of_type(list), checks.of_type(dict)
+    op, sources, attributes = checks.row([*item, {}][: max(3, len(item))], "an operation", *columns)
     require(op in SCHEMAS, f"its graph has the unknown operation {op[:40]!r}")
-    schema = SCHEMAS[op]
-    inputs = tuple(
-        checks.integer(source, f"an input of {op}", 0, values - 1)
-        for source in checks.typed(item[1], list, f"the inputs of {op}")
-    )
-    require(len(inputs) in schema.inputs, f"{op} has {len(inputs)} inputs")
-    given = item[2] if len(item) == 3 else {}
-    attributes = checks.fields(given, op, set(schema.required), set(schema.optional))
-    for name, value in attributes.items():
-        (schema.required | schema.optional)[name](value, what=f"the {name} of {op}")
+    inputs = tuple(checks.integer(source, f"an input of {op}", 0, values - 1) for source in sources)
+    require(len(inputs) in SCHEMAS[op].inputs, f"{op} has {len(inputs)} inputs")
+    checks.table(attributes, op, SCHEMAS[op].required, SCHEMAS[op].optional)
     return Node(op, inputs, attributes)

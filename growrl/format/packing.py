@@ -73,9 +73,8 @@ def unpack(header: dict[str, Any], stored: dict[str, Array]) -> Contents:
     tensors = {name: array for name, array in stored.items() if name not in (_DESCRIPTION, _SMALL)}
     data, start = stored[_SMALL].tobytes(), 0
     for name, entry in sorted(checks.typed(inner.pop("small", None), dict, what).items()):
-        is_pair = len(checks.typed(entry, list, what)) == 2
-        require(is_pair and entry[0] in tuple(STORED_DTYPES), f"{what} has an unknown dtype")
-        dtype, shape = np.dtype(STORED_DTYPES[entry[0]]), checks.integers(entry[1], what)
+        stored_as, shape = checks.row(entry, what, checks.one_of(*STORED_DTYPES), checks.integers)
+        dtype = np.dtype(STORED_DTYPES[stored_as])
         checks.within_element_limit([shape])
         end = start + math.prod(shape) * dtype.itemsize
         require(end <= len(data) and name not in tensors, f"{what} does not fit them")

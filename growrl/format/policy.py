@@ -19,15 +19,24 @@ from growrl.format.graph import Graph, member
 from growrl.format.packing import STORED_DTYPES, check_header_size, from_text, pack, to_text, unpack
 from growrl.format.shapes import infer_shapes, layer_shapes
 from growrl.format.signature import Signature
-from growrl.format.summary import LayerSummary, read_summaries
+from growrl.format.summary import LayerSummary, read_summary
 
 KEY = "growrl"
 KIND = "policy"
 VERSION = 1
 
-_REQUIRED = {"kind", "version", "dtype", "parameters", "macs"}
-_REQUIRED |= {"blueprint", "layers", "layout", "info", "versions"}
-_OPTIONAL = {"crc32", "observation", "graph", "no_graph"}
+_DESCRIPTION: dict[str, checks.Check] = {
+    "dtype": checks.one_of(*PRECISIONS),
+    "parameters": checks.integer,
+    "macs": checks.total,
+    "blueprint": lambda data, _: Blueprint.from_json(data),
+    "layers": checks.each(read_summary),
+    "info": checks.of_type(dict),
+    "versions": checks.by_name(checks.text),
+}
+"""The fields that the header and `PolicyFile` have alike."""
+_OTHERS = dict.fromkeys(("kind", "version", "crc32", "layout"), checks.anything)
+_OTHERS |= dict.fromkeys(("observation", "graph", "no_graph"), checks.anything)
 
 
 @dataclass(frozen=True)
@@ -61,18 +70,9 @@ class PolicyFile:
 def policy_bytes(policy: PolicyFile) -> bytes:
     """The file's content. Raises `FormatError` for a policy that `read_policy` would refuse."""
     stored, layout = encode(policy.weights, policy.dtype)
-    header: dict[str, Any] = {
-        "kind": KIND,
-        "version": VERSION,
-        "dtype": policy.dtype,
-        "parameters": policy.parameters,
-        "macs": policy.macs,
-        "blueprint": policy.blueprint.to_json(),
-        "layers": policy.layers,
-        "layout": layout,
-        "info": policy.info,
-        "versions": policy.versions,
-    }
+    header = {name: getattr(policy, name) for name in _DESCRIPTION}
+    header |= {"kind": KIND, "version": VERSION, "layout": layout}
+    header["blueprint"] = policy.blueprint.to_json()
     if policy.signature is not None:
         header["observation"] = policy.signature.to_json()
     header |= {"graph": policy.graph.to_json()} if policy.graph else {"no_graph": policy.no_graph}
@@ -162,40 +162,18 @@ def _identify(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
 
 def _check_header(header: Any, stored: Mapping[str, Array]) -> tuple[Layout, dict[str, Any]]:
     """The layout, and the fields of `PolicyFile` other than the weights."""
-    checks.fields(header, "its description", _REQUIRED, _OPTIONAL)
-    require(header["dtype"] in PRECISIONS, "its dtype is unknown")
-    layout = Layout.from_json(header["layout"], {n: array.shape for n, array in stored.items()})
-    blueprint = _read_blueprint(header["blueprint"])
-    _check_blueprint(blueprint, layout)
+    table = checks.table(header, "its description", _DESCRIPTION, _OTHERS)
+    layout = Layout.from_json(table.get("layout"), {n: array.shape for n, array in stored.items()})
+    _check_blueprint(table["blueprint"], layout)
     signature = Signature.from_json(header["observation"]) if "observation" in header else None
     graph = no_graph = None
     if "graph" in header and signature is not None:
         graph = Graph.from_json(header["graph"], len(signature.inputs))
-        _check_graph(graph, signature, blueprint, layout)
+        _check_graph(graph, signature, table["blueprint"], layout)
     else:
         no_graph = " ".join(checks.typed(header.get("no_graph"), str, "its graph").split())
-    versions = checks.typed(header["versions"], dict, "its versions")
-    checks.strings(list(versions.values()), "a version")
-    return layout, {
-        "blueprint": blueprint,
-        "layers": read_summaries(header["layers"]),
-        "signature": signature,
-        "graph": graph,
-        "no_graph": no_graph,
-        "dtype": header["dtype"],
-        "parameters": checks.integer(header["parameters"], "its parameter count"),
-        "macs": checks.integer(header["macs"], "its multiply-add count", 0, 2**62),
-        "info": checks.typed(header["info"], dict, "its info"),
-        "versions": versions,
-    }
-
-
-def _read_blueprint(data: object) -> Blueprint:
-    try:
-        return Blueprint.from_json(data)
-    except GrowrlError as error:
-        cause = str(error).rpartition(". ")[0]
-        raise FormatError(cause[:1].lower() + cause[1:]) from None
+    described = {name: table[name] for name in _DESCRIPTION}
+    return layout, described | {"signature": signature, "graph": graph, "no_graph": no_graph}
 
 
 def _check_blueprint(blueprint: Blueprint, layout: Layout) -> None:

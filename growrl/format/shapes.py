@@ -104,8 +104,8 @@ def _result(node: Node, inputs: list[Shape], tensors: Mapping[str, Shape]) -> Sh
             fits(all(node.tensor(tensors, key) in (None, per_unit) for key in ("weight", "bias")))
         case "matmul":
             y = inputs[1]
-            fits(len(x) >= 2 and len(y) >= 2 and x[-1] == y[-2])
-            return (*_broadcast(node, [x[:-2], y[:-2]]), x[-2], y[-1])
+            fits(x and len(y) >= 2 and x[-1] == y[-2])
+            return (*_broadcast(node, [x[:-2], y[:-2]]), *x[-2:-1], y[-1])
         case "permute":
             fits(sorted(given["axes"]) == list(range(len(x))))
             return tuple(x[axis] for axis in given["axes"])

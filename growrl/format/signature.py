@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,7 +22,7 @@ Structure = Any
 """A position in a flat list, or a list (for a tuple) or dict of structures."""
 
 
-def take_apart(nested: Any) -> tuple[list[Any], Structure]:
+def take_apart(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves of nested tuples, lists and dicts, and the structure that puts them back."""
     leaves: list[Any] = []
 
@@ -33,7 +34,7 @@ def take_apart(nested: Any) -> tuple[list[Any], Structure]:
         leaves.append(node)
         return len(leaves) - 1
 
-    return leaves, visit(nested)
+    return leaves, visit(tree)
 
 
 def put_together(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -123,14 +124,9 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: object) -> Self:
-        table = checks.fields(data, "the observation", {"inputs", "structure", "call"}, set())
-        inputs = []
-        for item in checks.typed(table["inputs"], list, "the observation"):
-            require(len(checks.typed(item, list, "an input")) == 2, "an input is not a pair")
-            require(item[0] in INPUT_DTYPES, "an input has an unknown dtype")
-            shape = checks.integers(item[1], "an input's shape", -1)
-            require(shape.count(-1) == 1 and 0 not in shape, "an input has no single batch axis")
-            inputs.append(Input(item[0], tuple(n for n in shape if n > 0), shape.index(-1)))
+        fields = {"inputs": checks.each(_read_input), "call": checks.text}
+        table = checks.table(data, "the observation", fields | {"structure": checks.anything})
+        inputs = table["inputs"]
         require(
             sum(math.prod(part.shape) for part in inputs) <= checks.MAX_ACTIVATIONS,
             f"its observation is over the limit of {checks.MAX_ACTIVATIONS:,} numbers",
@@ -138,4 +134,11 @@ class Signature:
         check_structure(table["structure"], len(inputs), "the structure of the inputs")
         spread = {"list": "args", "dict": "kwargs"}.get(type(table["structure"]).__name__, "single")
         require(table["call"] in ("single", spread), "its way of calling does not fit its inputs")
-        return cls(tuple(inputs), table["structure"], table["call"])
+        return cls(**table)
+
+
+def _read_input(data: object, _: str) -> Input:
+    sizes = partial(checks.integers, least=-1)
+    dtype, shape = checks.row(data, "an input", checks.one_of(*INPUT_DTYPES), sizes)
+    require(shape.count(-1) == 1 and 0 not in shape, "an input has no single batch axis")
+    return Input(dtype, tuple(n for n in shape if n > 0), shape.index(-1))

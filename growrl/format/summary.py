@@ -1,9 +1,10 @@
 """The table by layer that export records, so that a policy can be inspected without its class."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from growrl.format import checks
-from growrl.format.checks import Shape, require
+from growrl.format.checks import Shape
 
 
 class LayerSummary(NamedTuple):
@@ -13,20 +14,10 @@ class LayerSummary(NamedTuple):
     shape: Shape
     parameters: int
     macs: int
-    left_alone: dict[str, list[str]]
+    left_alone: Mapping[str, Sequence[str]]
     """Each reason for which operations skip the layer, with those operations."""
 
 
-def read_summaries(data: object) -> tuple[LayerSummary, ...]:
-    what = "its table of layers"
-    rows = []
-    for item in checks.typed(data, list, what):
-        row: list[Any] = checks.typed(item, list, what)
-        require(len(row) == len(LayerSummary._fields), f"{what} has a row of another length")
-        name, kind = checks.strings(row[:2], what)
-        parameters, macs = (checks.integer(count, what, 0, 2**62) for count in row[3:5])
-        reasons = checks.typed(row[5], dict, what)
-        left_alone = {reason: list(checks.strings(reasons[reason], what)) for reason in reasons}
-        shape = checks.integers(row[2], what)
-        rows.append(LayerSummary(name, kind, shape, parameters, macs, left_alone))
-    return tuple(rows)
+def read_summary(data: object, what: str) -> LayerSummary:
+    numbers, reasons = (checks.integers, checks.total, checks.total), checks.by_name(checks.strings)
+    return LayerSummary(*checks.row(data, what, checks.text, checks.text, *numbers, reasons))

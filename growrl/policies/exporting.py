@@ -22,7 +22,7 @@ from growrl.policies.capture import capture_graph
 from growrl.policies.onnx_file import onnx_bytes
 from growrl.policies.probes import signature_of
 from growrl.policies.tape import CaptureError
-from growrl.policies.tensors import scratch_buffers, weights_of, without
+from growrl.policies.tensors import scratch_buffers, weights_of
 from growrl.surgery import blueprint, describe, size
 from growrl.surgery.analysis.state import borrowed, wrapping_of
 
@@ -74,9 +74,11 @@ def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyF
         no_graph = str(error)
     else:
         read = {node.attributes["name"] for node in graph.nodes if node.op == "tensor"}
-        weights = without(weights, scratch_buffers(net) - read)
-        buffers = {*weights.buffers, *constants}
-        weights = Weights(weights.tensors | constants, weights.masks, buffers, weights.tied)
+        unused = scratch_buffers(net) - read - set(weights.tied.values())
+        tensors = {name: array for name, array in weights.tensors.items() if name not in unused}
+        tied = {name: first for name, first in weights.tied.items() if name not in unused}
+        buffers = {*weights.buffers, *constants} - unused
+        weights = Weights(tensors | constants, weights.masks, buffers, tied)
     measured = size(net)
     return PolicyFile(
         weights=weights,

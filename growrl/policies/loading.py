@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from growrl.errors import GrowrlError
-from growrl.format.blueprint import Blueprint
 from growrl.format.encoding import CONSTANT_PREFIX, Array, Weights
 from growrl.format.graph import Graph, member
 from growrl.format.policy import PolicyFile, read_policy
 from growrl.format.shapes import infer_shapes
 from growrl.format.signature import Signature, put_together
-from growrl.policies.network import PolicyNetwork, empty_layer
+from growrl.policies.network import ONLY_LAYER, PolicyNetwork, empty_layer
 from growrl.policies.tensors import scratch_buffers, unstacked
 from growrl.surgery import wrap
 from growrl.surgery.analysis.calling import call_as, first_line, placement, tensors_in
@@ -24,9 +23,6 @@ from growrl.surgery.analysis.state import autograd, is_wrapped, observing, savep
 from growrl.surgery.transaction.structure import MismatchError, apply_blueprint, fit_dendrites
 
 Network = TypeVar("Network", bound=nn.Module)
-
-# What the layer is called once loaded, if the exported network was itself one layer.
-_ONLY_LAYER = "layer"
 
 
 @overload
@@ -107,31 +103,27 @@ def _output_shapes(net: nn.Module, signature: Signature | None) -> list[list[int
 
 def _example(net: nn.Module, signature: Signature) -> Any:
     device, dtype = placement(net)
-    generator = torch.Generator().manual_seed(0)
-    leaves = []
-    for part in signature.inputs:
-        kind = getattr(torch, part.dtype)
-        values = torch.rand(part.batched(1), generator=generator)
-        if kind.is_floating_point:
-            leaves.append(values.to(device, dtype))
-        else:
-            # Zero is the one index that every embedding has.
-            leaves.append((values < 0.3 * (kind in (torch.bool, torch.uint8))).to(device, kind))
+    kinds = [dtype if "float" in p.dtype else getattr(torch, p.dtype) for p in signature.inputs]
+    pairs = zip(signature.sample(1), kinds, strict=True)
+    leaves = [torch.tensor(array).to(device, kind) for array, kind in pairs]
     return put_together(signature.structure, leaves)
 
 
 def build_network(policy: PolicyFile, path: str | os.PathLike[str]) -> nn.Module:
     """The policy's graph as a wrapped module. It holds only the tensors that the graph reads."""
     graph, signature = policy.standalone(path)
-    weights, blueprint = policy.weights, policy.blueprint
-    if any(node.attributes.get("layer") == "" for node in graph.nodes):
-        graph, weights, blueprint = _nested(graph, weights, blueprint)
+    weights = policy.weights
     try:
-        net = PolicyNetwork(graph, signature)
-        _add_layers(net, graph, signature, weights, blueprint)
-        _add_loose_tensors(net, graph, weights)
-        _tie(net, weights)
-        _fill(net, unstacked(weights, net))
+        net, layers = PolicyNetwork(graph, signature), _layers(graph, signature, policy)
+        root = layers.pop("", net)
+        if root is not net:
+            net.add_module(ONLY_LAYER, root)
+        for name, layer in layers.items():
+            parent, key = _parent(root, name)
+            parent.add_module(key, layer)
+        _add_loose_tensors(root, graph, weights)
+        _tie(root, weights)
+        _fill(root, unstacked(weights, root))
         wrap(net.eval(), _example(net, signature))
     except (GrowrlError, KeyError, AttributeError, TypeError, RuntimeError) as error:
         raise GrowrlError(
@@ -139,29 +131,6 @@ def build_network(policy: PolicyFile, path: str | os.PathLike[str]) -> nn.Module
             "Load it with growrl.load(path, into=YourNetwork())."
         ) from error
     return net
-
-
-def _nested(graph: Graph, weights: Weights, plans: Blueprint) -> tuple[Graph, Weights, Blueprint]:
-    def moved(name: str) -> str:
-        return f"{_ONLY_LAYER}.{name}" if name else _ONLY_LAYER
-
-    nodes = tuple(
-        node._replace(
-            attributes={
-                key: moved(value) if key in ("layer", "name") else value
-                for key, value in node.attributes.items()
-            }
-        )
-        for node in graph.nodes
-    )
-    weights = Weights(
-        {moved(name): array for name, array in weights.tensors.items()},
-        {moved(name): mask for name, mask in weights.masks.items()},
-        set(map(moved, weights.buffers)),
-        {moved(name): moved(first) for name, first in weights.tied.items()},
-    )
-    layers = {moved(name): plan for name, plan in plans.layers.items()}
-    return replace(graph, nodes=nodes), weights, Blueprint(layers)
 
 
 def _parent(net: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -174,28 +143,22 @@ def _parent(net: nn.Module, name: str) -> tuple[nn.Module, str]:
     return net, key
 
 
-def _add_layers(
-    net: nn.Module, graph: Graph, signature: Signature, weights: Weights, blueprint: Blueprint
-) -> None:
-    stored = weights.shapes
+def _layers(graph: Graph, signature: Signature, policy: PolicyFile) -> dict[str, nn.Module]:
+    """By name, in the order in which the original network listed them, and not yet filled in."""
+    stored, plans = policy.weights.shapes, policy.blueprint.layers
     shapes = infer_shapes(graph, signature, stored, batch=1)
     nodes = {node.attributes["layer"]: node for node in graph.nodes if "layer" in node.attributes}
-    # The blueprint has the order in which the original network listed its layers.
-    for name in dict.fromkeys([*blueprint.layers, *nodes]):
-        plan = blueprint.layers.get(name)
-        if name not in nodes:
-            if plan is not None and plan.kind == "identity" and name:
-                parent, key = _parent(net, name)
-                parent.add_module(key, nn.Identity())
-            continue
-        layer = empty_layer(nodes[name], shapes[nodes[name].inputs[0]], stored)
-        layer.to_empty(device="cpu")
-        for buffer in layer.buffers():
-            buffer.zero_()
-        if plan is not None and isinstance(layer, Host):
-            fit_dendrites(layer, replace(plan, dendrites=plan.stacked))
-        parent, key = _parent(net, name)
-        parent.add_module(key, layer)
+    layers: dict[str, nn.Module] = {}
+    for name in dict.fromkeys([*plans, *nodes]):
+        if name in nodes:
+            layer = layers[name] = empty_layer(nodes[name], shapes[nodes[name].inputs[0]], stored)
+            for buffer in layer.to_empty(device="cpu").buffers():
+                buffer.zero_()
+            if name in plans and isinstance(layer, Host):
+                fit_dendrites(layer, replace(plans[name], dendrites=plans[name].stacked))
+        elif name and plans[name].kind == "identity":
+            layers[name] = nn.Identity()
+    return layers
 
 
 def _add_loose_tensors(net: nn.Module, graph: Graph, weights: Weights) -> None:

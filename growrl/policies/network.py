@@ -13,6 +13,9 @@ from growrl.format.signature import Signature, put_together
 from growrl.surgery.analysis.calling import placement
 from growrl.surgery.analysis.layers import ACTIVATIONS
 
+ONLY_LAYER = "layer"
+"""What the layer is called once loaded, if the exported network was itself one layer."""
+
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **ACTIVATIONS,
     **{op: getattr(functional, op) for op in ("silu", "gelu", "softplus")},
@@ -33,10 +36,12 @@ class PolicyNetwork(nn.Module):
     def __init__(self, graph: Graph, signature: Signature) -> None:
         super().__init__()
         # One odd name, so that it cannot collide with a layer's.
-        self._growrl_program = graph, signature
+        is_one_layer = any(node.attributes.get("layer") == "" for node in graph.nodes)
+        self._growrl_program = graph, signature, ONLY_LAYER if is_one_layer else ""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        graph, signature = self._growrl_program
+        graph, signature, root = self._growrl_program
+        find = self.get_submodule(root).get_submodule
         spread = signature.call == "args" and len(args) == len(signature.inputs) == 1
         given = args[0] if len(args) == 1 and not spread else args or kwargs
         device, dtype = placement(self)
@@ -47,9 +52,9 @@ class PolicyNetwork(nn.Module):
                 values.append(torch.tensor(node.attributes["value"], dtype=dtype, device=device))
             elif node.op == "tensor":
                 owner, _, key = node.attributes["name"].rpartition(".")
-                values.append(getattr(self.get_submodule(owner), key).to(dtype))
+                values.append(getattr(find(owner), key).to(dtype))
             elif "layer" in node.attributes:
-                x, layer = values[node.inputs[0]], self.get_submodule(node.attributes["layer"])
+                x, layer = values[node.inputs[0]], find(node.attributes["layer"])
                 values.append(layer(x.long() if node.op == "embedding" else x))
             else:
                 values.append(_apply(node, [values[source] for source in node.inputs]))

@@ -16,12 +16,7 @@ from growrl.runtime.lowering import Lowered
 # The first operator set whose Pad wraps around, and the file version that came with it.
 _OPSET, _IR_VERSION = 19, 9
 _FLOAT = TensorProto.FLOAT
-_SAME = {
-    **{op: op.capitalize() for op in ("relu", "sigmoid", "tanh", "softsign", "softplus", "exp")},
-    **{op: op.capitalize() for op in ("log", "sqrt", "abs", "neg", "add", "sub", "mul", "div")},
-    **{"sin": "Sin", "cos": "Cos"},
-    **{"pow": "Pow", "maximum": "Max", "minimum": "Min", "matmul": "MatMul"},
-}
+_RENAMED = {"maximum": "Max", "minimum": "Min", "matmul": "MatMul"}
 
 
 def build_model(
@@ -81,7 +76,6 @@ class _Writer:
 
     def write(self, node: Node, inputs: list[str], before: list[Shape], after: Shape) -> str:
         emit, given, x = self.emit, node.attributes, inputs[0] if inputs else ""
-        weight, bias = (node.tensor(self._tensors, key) for key in ("weight", "bias"))
         match node.op:
             case "tensor":
                 return self._constant(self._tensors[given["name"]])
@@ -103,14 +97,10 @@ class _Writer:
             case "mean" | "sum" | "max":
                 op = f"Reduce{node.op.capitalize()}"
                 return emit(op, x, given["axes"], keepdims=int(given["keep"]))
-            case "softmax" | "log_softmax":
-                return emit(node.op.title().replace("_", ""), x, axis=given["axis"])
             case "permute":
                 return emit("Transpose", x, perm=given["axes"])
-            case "flatten" | "reshape":
+            case "flatten" | "reshape" | "unsqueeze":
                 return emit("Reshape", x, list(after))
-            case "unsqueeze":
-                return emit("Unsqueeze", x, [given["axis"]])
             case "expand":
                 return emit("Expand", x, [abs(size) for size in given["shape"]])
             case "slice":
@@ -122,25 +112,18 @@ class _Writer:
                 return emit("Pad", x, given["before"] + given["after"], float(given["value"]))
             case "max_pool" | "avg_pool":
                 window = {"kernel_shape": given["kernel"], "strides": given["stride"]}
+                window["pads"] = given["padding"] * 2
                 if node.op == "max_pool":
-                    return emit("MaxPool", x, pads=given["padding"] * 2, **window)
-                pads = given["padding"] * 2
-                return emit("AveragePool", x, pads=pads, count_include_pad=1, **window)
+                    return emit("MaxPool", x, **window)
+                return emit("AveragePool", x, count_include_pad=1, **window)
             case "embedding":
+                weight = node.tensor(self._tensors, "weight")
                 return emit("Gather", weight, emit("Cast", x, to=TensorProto.INT64))
-            case "linear":
-                y = emit("MatMul", x, weight.T)
-                return y if bias is None else emit("Add", y, bias)
             case "conv":
-                kernel = before[1][2:] if weight is None else weight.shape[2:]
-                _, stride, padding, dilation = map(list, Geometry.of(node, kernel))
+                _, stride, padding, dilation = map(list, Geometry.of(node, before[1][2:]))
                 if "padding_mode" in given:
                     mode = PADDING_MODES[given["padding_mode"]]
                     x, padding = emit("Pad", x, [0, 0, *padding] * 2, mode=mode), [0] * len(padding)
                 geometry = {"strides": stride, "pads": padding * 2, "dilations": dilation}
-                rest = [*inputs[1:], *(tensor for tensor in (weight, bias) if tensor is not None)]
-                return emit("Conv", x, *rest, group=given.get("groups", 1), **geometry)
-            case "layer_norm":
-                ones, eps = np.ones(after[-given["rank"] :]), float(given["eps"])
-                return emit("LayerNormalization", x, ones, axis=-given["rank"], epsilon=eps)
-        return emit(_SAME[node.op], *inputs)
+                return emit("Conv", x, inputs[1], group=given.get("groups", 1), **geometry)
+        return emit(_RENAMED.get(node.op, node.op.capitalize()), *inputs)

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._decomp import decomposition_table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from growrl.policies.rewrites import REWRITES
+from growrl.policies.rewrites import DECOMPOSED, REWRITES
 from growrl.policies.tape import UNSUPPORTED, CaptureError, Tape
 from growrl.policies.translation import geometry, translate
 from growrl.surgery.analysis.calling import tensors_in
@@ -50,7 +52,9 @@ def recording(net: nn.Module, tape: Tape) -> Iterator[None]:
                 vars(module)["forward"] = recorder.as_one_node(module.forward, op, attributes)
         if isinstance(module, Dendrite) and not stacked_dendrites(module.layer):
             module._buffers.pop(MASK, None)  # Masked weights are stored as zeros.
-    with _ReadGuard(tape), recorder:
+    # Without their fused kernels, attention and recurrent layers run as basic operations.
+    unfused = torch.backends.mkldnn.flags(False, None, None, None)
+    with sdpa_kernel(SDPBackend.MATH), unfused, _ReadGuard(tape), recorder:
         yield
 
 
@@ -143,7 +147,7 @@ class _Recorder(TorchDispatchMode):
         tape, kwargs = self._tape, kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
         tensors = tensors_in([args, kwargs])
-        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
         if self._paused or name in _FILLS or not (is_random or any(map(tape.knows, tensors))):
             return func(*args, **kwargs)
         # A rewrite calls operations that torch has not yet reduced to its basic ones.
@@ -158,10 +162,14 @@ class _Recorder(TorchDispatchMode):
             tape.value(tensor)
         given = _arguments(func, args, kwargs)
         rewritten = None
-        if name in REWRITES and "out" not in given:
+        if (name in REWRITES or name in DECOMPOSED) and "out" not in given:
             self._rewriting += 1
             with self:
-                rewritten = REWRITES[name](*given.values())
+                if name in REWRITES:
+                    rewritten = REWRITES[name](*given.values())
+                else:
+                    out_of_place = getattr(getattr(torch.ops.aten, name), func._overloadname)
+                    rewritten = decomposition_table[out_of_place](*args, **kwargs)
             self._rewriting -= 1
         result = func(*args, **kwargs)
         results = tensors_in(result)

@@ -1,7 +1,5 @@
 """Between a network's tensors and a policy's, in which a layer's dendrites are stacked."""
 
-from collections.abc import Collection
-
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -82,16 +80,6 @@ def scratch_buffers(net: nn.Module) -> set[str]:
         for layer, module in net.named_modules()
         for key in module._non_persistent_buffers_set
     }
-
-
-def without(weights: Weights, names: Collection[str]) -> Weights:
-    dropped = set(names) - set(weights.tied.values())
-    return Weights(
-        {name: array for name, array in weights.tensors.items() if name not in dropped},
-        weights.masks,
-        set(weights.buffers) - dropped,
-        {name: first for name, first in weights.tied.items() if name not in dropped},
-    )
 
 
 def unstacked(weights: Weights, net: nn.Module) -> dict[str, Array]:

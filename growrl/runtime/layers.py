@@ -1,7 +1,7 @@
 """Layers in numpy. For one observation the time goes into calls, so each makes as few as it can."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,27 +11,10 @@ from growrl.format.checks import Shape
 from growrl.format.encoding import Array
 from growrl.format.graph import PADDING_MODES, Geometry, Node
 
-Tensors = Mapping[str, Array]
 Function = Callable[..., Any]
 
 # A large batch is convolved in slices, so that its patches never hold more numbers than this.
 _PATCH_BUDGET = 2**22
-
-
-def _linear(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    weight, bias = node.tensor(tensors, "weight").T, node.tensor(tensors, "bias")
-    multiply: Function = np.dot if len(inputs[0]) == 2 else np.matmul
-    if bias is not None:
-        # Equal ranks let numpy skip its broadcasting machinery for a batch of one.
-        bias = bias.reshape(*[1] * (len(inputs[0]) - 1), -1)
-
-    def product(x: Array) -> Any:
-        y = multiply(x, weight)
-        if bias is not None:
-            y += bias
-        return y
-
-    return product
 
 
 def _patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int) -> Function:
@@ -60,10 +43,8 @@ def _patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int)
     return padded
 
 
-def _conv(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    shape, groups = inputs[0], node.attributes.get("groups", 1)
-    own = node.tensor(tensors, "weight")
-    units, *taps = inputs[1] if own is None else own.shape
+def conv(node: Node, inputs: list[Shape]) -> Function:
+    (shape, (units, *taps)), groups = inputs, node.attributes.get("groups", 1)
     geometry, fan_in = Geometry.of(node, tuple(taps[1:])), math.prod(taps)
     positions = geometry.positions(shape[2:])
     result = (-1, units, *positions)
@@ -75,26 +56,17 @@ def _conv(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
         patches: Function = lambda x: x.reshape(columns)  # noqa: E731
     else:
         patches = _patches(geometry, shape, node.attributes.get("padding_mode", 0.0), *leading)
-    if own is None:
-        return lambda x, weight: np.matmul(weight.reshape(blocks), patches(x)).reshape(result)
-
-    weight, bias = own.reshape(blocks), node.tensor(tensors, "bias")
-    if bias is not None:
-        bias = np.repeat(bias, math.prod(positions)).reshape(result)
     limit = max(1, _PATCH_BUDGET // (groups * fan_in * math.prod(positions)))
 
-    def product(x: Array) -> Any:
+    def product(x: Array, weight: Array) -> Any:
         if len(x) > limit:
-            return np.concatenate([product(x[at : at + limit]) for at in range(0, len(x), limit)])
-        y = np.matmul(weight, patches(x)).reshape(result)
-        if bias is not None:
-            y += bias
-        return y
+            return np.concatenate([product(part, weight) for part in np.array_split(x, 2)])
+        return np.matmul(weight.reshape(blocks), patches(x)).reshape(result)
 
     return product
 
 
-def _pool(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
+def pool(node: Node, inputs: list[Shape]) -> Function:
     shape, geometry = inputs[0], Geometry.of(node)
     result = (-1, shape[1], *geometry.positions(shape[2:]))
     fill, reduce = (-np.inf, np.max) if node.op == "max_pool" else (0.0, np.mean)
@@ -102,9 +74,7 @@ def _pool(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
     return lambda x: reduce(patches(x), 2).reshape(result)
 
 
-def _embedding(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    weight = node.tensor(tensors, "weight")
-
+def embedding(weight: Array) -> Function:
     def look_up(x: Array) -> Any:
         if not ((x >= 0) & (x < len(weight))).all():
             raise GrowrlError(
@@ -114,25 +84,3 @@ def _embedding(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
         return weight[x.astype(np.intp)]
 
     return look_up
-
-
-def _layer_norm(node: Node, inputs: list[Shape], tensors: Tensors) -> Function:
-    length, eps = math.prod(inputs[0][-node.attributes["rank"] :]), node.attributes["eps"]
-
-    def normalise(x: Array) -> Any:
-        rows = x.reshape(-1, length)
-        centred = rows - rows.mean(1, keepdims=True)
-        centred /= np.sqrt(np.square(centred).mean(1, keepdims=True) + eps)
-        return centred.reshape(x.shape)
-
-    return normalise
-
-
-BUILDERS: dict[str, Callable[[Node, list[Shape], Tensors], Function]] = {
-    "linear": _linear,
-    "conv": _conv,
-    "max_pool": _pool,
-    "avg_pool": _pool,
-    "embedding": _embedding,
-    "layer_norm": _layer_norm,
-}

@@ -1,6 +1,6 @@
 """Rewrites a graph in fewer operations, so that numpy and ONNX need not each know the rest.
 
-Afterwards no layer has dendrites, and the only norm is a `layer_norm` without tensors.
+Afterwards there is no `linear`, dendrite, norm or softmax, and a `conv`'s weight is a value.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 from growrl.format.checks import Shape
 from growrl.format.encoding import Array
-from growrl.format.graph import Graph, Node, member
+from growrl.format.graph import Graph, Node
 from growrl.format.shapes import infer_shapes
 from growrl.format.signature import Signature
 
@@ -21,8 +21,9 @@ class Lowered:
     """The rewritten `graph`, and in `tensors` those that it reads, as float32."""
 
     def __init__(self, graph: Graph, signature: Signature, tensors: Mapping[str, Array]) -> None:
-        self.signature, self._given = signature, tensors
-        self.tensors: dict[str, Array] = {}
+        self.signature = signature
+        self._given = {name: np.asarray(array, np.float32) for name, array in tensors.items()}
+        self.tensors = dict(self._given)
         self._nodes: list[Node] = []
         shapes = infer_shapes(graph, signature, {n: t.shape for n, t in tensors.items()}, 1)
         values = list(range(len(signature.inputs)))
@@ -43,7 +44,9 @@ class Lowered:
             return self._constant(np.array(node.attributes["value"]))
         if node.op.endswith("_norm"):
             return self._norm(node, inputs[0], shape)
-        if "layer" in node.attributes:
+        if node.op.endswith("softmax"):
+            return self._softmax(inputs[0], [node.attributes["axis"]], node.op == "log_softmax")
+        if node.op in ("linear", "conv") and "layer" in node.attributes:
             return self._layer(node, inputs[0], shape)
         return self._emit(node.op, *inputs, **node.attributes)
 
@@ -59,26 +62,31 @@ class Lowered:
 
     def _layer(self, node: Node, x: int, shape: Shape) -> int:
         """One wide product for a layer and its dendrites, then the dendrites' sum."""
-        emit, given = self._emit, dict(node.attributes)
-        given["layer"] = f"layer{len(self._nodes)}"
+        emit, given = self._emit, {k: v for k, v in node.attributes.items() if k != "layer"}
         activations = given.pop("dendrites", [])
-        for key in ("weight", "bias"):
-            parts = [node.tensor(self._given, name) for name in (key, f"dendrites.{key}")]
-            if parts[0] is not None:
-                joined = np.concatenate(parts if activations else parts[:1], dtype=np.float32)
-                self.tensors[member(given["layer"], key)] = joined
-        if not activations:
-            return emit(node.op, x, **given)
         stages, axis = 1 + len(activations), 1 if node.op == "conv" else len(shape) - 1
-        if given.get("groups", 1) > 1:
+        units, per_unit = shape[axis], (-1, *[1] * (len(shape) - axis - 1))
+
+        def joined(key: str) -> Array:
+            names = (key, f"dendrites.{key}")[:stages]
+            return np.concatenate([node.tensor(self._given, name) for name in names])
+
+        if activations and given.get("groups", 1) > 1:
             x, given["groups"] = emit("concat", *[x] * stages, axis=1), given["groups"] * stages
-        wide, units = emit(node.op, x, **given), shape[axis]
+        if node.op == "conv":
+            wide = emit("conv", x, joined("weight"), **given)
+        else:
+            wide = emit("matmul", x, joined("weight").T)
+        if node.tensor(self._given, "bias") is not None:
+            wide = emit("add", wide, joined("bias").reshape(per_unit))
+        if not activations:
+            return wide
         total, *drives = (
             emit("slice", wide, axis=axis, start=k * units, stop=(k + 1) * units, step=1)
             for k in range(stages)
         )
-        per_unit, signals = (units, *[1] * (len(shape) - axis - 1)), []  # type: Shape, list[int]
-        gates = node.tensor(self._given, "dendrites.gate").reshape(-1, *per_unit)
+        signals: list[int] = []
+        gates = node.tensor(self._given, "dendrites.gate").reshape(stages - 1, *per_unit)
         links = node.tensor(self._given, "dendrites.links")
         for k, (drive, activation) in enumerate(zip(drives, activations, strict=True)):
             for j, signal in enumerate(signals):
@@ -98,8 +106,20 @@ class Lowered:
             scale = (1 if scale is None else scale) / spread
         elif node.op == "group_norm":
             rows = emit("reshape", x, shape=[-1, math.prod(shape[1:]) // given["groups"]])
-            x = emit("reshape", emit("layer_norm", rows, rank=1, eps=eps), shape=[-1, *shape[1:]])
+            x = emit("reshape", self._standardise(rows, [1], eps), shape=[-1, *shape[1:]])
         else:
-            x = emit("layer_norm", x, rank=given["rank"], eps=eps)
+            x = self._standardise(x, [*range(len(shape) - given["rank"], len(shape))], eps)
         x = x if scale is None else emit("mul", x, scale.reshape(per_unit))
         return x if shift is None else emit("add", x, shift.reshape(per_unit))
+
+    def _standardise(self, x: int, axes: list[int], eps: float) -> int:
+        emit = self._emit
+        centred = emit("sub", x, emit("mean", x, axes=axes, keep=True))
+        variance = emit("mean", emit("mul", centred, centred), axes=axes, keep=True)
+        return emit("div", centred, emit("sqrt", emit("add", variance, np.array(eps))))
+
+    def _softmax(self, x: int, axes: list[int], logarithm: bool) -> int:
+        emit = self._emit
+        shifted = emit("sub", x, emit("max", x, axes=axes, keep=True))
+        total = emit("sum", powers := emit("exp", shifted), axes=axes, keep=True)
+        return emit("sub", shifted, emit("log", total)) if logarithm else emit("div", powers, total)

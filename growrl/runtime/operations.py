@@ -10,7 +10,7 @@ import numpy as np
 from growrl.format.checks import Shape
 from growrl.format.encoding import Array
 from growrl.format.graph import Node
-from growrl.runtime.layers import BUILDERS, Function
+from growrl.runtime.layers import Function, conv, embedding, pool
 
 # Arrays, because numpy converts a Python number anew on every call.
 _ZERO, _HALF, _ONE = (np.array(number, np.float32) for number in (0, 0.5, 1))
@@ -32,7 +32,7 @@ def _gelu(x: Array) -> Any:
 
 _PLAIN: dict[str, Function] = {
     **{op: getattr(np, op) for op in ("exp", "log", "sqrt", "abs", "trunc", "sin", "cos")},
-    **{op: getattr(np, op) for op in ("add", "pow", "maximum", "minimum", "matmul", "where")},
+    **{op: getattr(np, op) for op in ("add", "pow", "maximum", "minimum", "where")},
     "neg": np.negative,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -62,10 +62,6 @@ def prepare(node: Node, inputs: list[Shape], tensors: Mapping[str, Array]) -> Fu
             return lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, _ZERO)) * given["alpha"])
         case "mean" | "sum" | "max":
             return methodcaller(node.op, axis=tuple(given["axes"]), keepdims=given["keep"])
-        case "softmax":
-            return lambda x: np.exp(_log_softmax(x, axis))
-        case "log_softmax":
-            return lambda x: _log_softmax(x, axis)
         case "permute":
             return methodcaller("transpose", given["axes"])
         case "flatten":
@@ -88,11 +84,12 @@ def prepare(node: Node, inputs: list[Shape], tensors: Mapping[str, Array]) -> Fu
         case "pad":
             widths = list(zip(given["before"], given["after"], strict=True))
             return lambda x: np.pad(x, widths, constant_values=given["value"])
-    if node.op in _PLAIN:
-        return _PLAIN[node.op]
-    return BUILDERS[node.op](node, inputs, tensors)
-
-
-def _log_softmax(x: Array, axis: int) -> Any:
-    shifted = x - x.max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+        case "matmul":
+            return np.dot if len(inputs[0]) == len(inputs[1]) == 2 else np.matmul
+        case "conv":
+            return conv(node, inputs)
+        case "max_pool" | "avg_pool":
+            return pool(node, inputs)
+        case "embedding":
+            return embedding(node.tensor(tensors, "weight"))
+    return _PLAIN[node.op]
