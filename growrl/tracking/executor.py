@@ -1,4 +1,4 @@
-"""The phase machine's subject in torch: it applies steps, and can undo them."""
+"""What the phase machine acts through: it applies steps to the network, and can undo them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -55,6 +55,7 @@ class PlanExecutor:
         return surgery.count_parameters(self.net)
 
     def begin(self) -> None:
+        """Take the snapshot that `roll_back` returns to."""
         teacher, referee = self.best.teacher, self._supplies.referee
         if (
             teacher
@@ -68,6 +69,7 @@ class PlanExecutor:
         self._snapshot = self._present()
 
     def apply(self, step: Step, context: Context) -> tuple[str, dict[str, Any]]:
+        """Say what changed, and give the details; or raise `NothingToDoError`."""
         lower = step.retry_lr_factor**context.failures
         # A rate that carries on must be lowered once a try, not once a stage.
         later = step.lr_restart is None and context.stage > 1
@@ -107,6 +109,7 @@ class PlanExecutor:
         return surgery.copy_of(self.net, self.best.teacher.network if self.best.teacher else None)
 
     def release(self) -> None:
+        """End a growth phase."""
         self.state.release()
         self.state.rebuild_optimizer()
         share, factor = self._lr

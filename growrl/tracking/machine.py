@@ -1,4 +1,4 @@
-"""The phase machine: scores in, steps and decisions out. No torch and no I/O.
+"""The phase machine: scores in, steps and decisions out. It touches no tensor and no file.
 
     waiting --trigger--> stages --> growth --> trial --trigger--> keep or roll back
 
@@ -12,9 +12,10 @@ from growrl.errors import NothingToDoError, NotYetError
 from growrl.plugins import label
 from growrl.tracking.clock import Clock
 from growrl.tracking.decisions import Decision, Event, Kind, Row
+from growrl.tracking.executor import PlanExecutor
 from growrl.tracking.pacing import Stage
 from growrl.tracking.plan import Task
-from growrl.tracking.progress import Attempt, Progress, Subject
+from growrl.tracking.progress import Attempt, Progress
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import History, Level, Score
 from growrl.tracking.steps.base import Context
@@ -27,10 +28,10 @@ _SPENT = "the budget is spent"
 
 
 class PhaseMachine:
-    """Takes `subject` through the schedule's plan. All of its state is in `state`."""
+    """Takes the executor's network through the schedule's plan. All of its state is in `state`."""
 
-    def __init__(self, schedule: Schedule, tasks: Sequence[Task], subject: Subject) -> None:
-        self.schedule, self.tasks, self.subject = schedule, tuple(tasks), subject
+    def __init__(self, schedule: Schedule, tasks: Sequence[Task], executor: PlanExecutor) -> None:
+        self.schedule, self.tasks, self.executor = schedule, tuple(tasks), executor
         self._binding = next((i for i, task in enumerate(self.tasks) if task.binding), None)
         self._reset()
 
@@ -48,7 +49,7 @@ class PhaseMachine:
         state = self.state
         state.validation += 1
         error = None if score.variance is None else score.variance**0.5
-        size, earlier = self.subject.parameters(), len(state.decisions)
+        size, earlier = self.executor.parameters(), len(state.decisions)
         state.rows.append(Row(state.validation, score.mean, error, state.phase, size))
         settings = self.schedule if state.complete else self._task.step
         state.history.add(
@@ -74,7 +75,7 @@ class PhaseMachine:
         if resized:
             if state.attempt:
                 if state.stage == "growth":
-                    self.subject.release()
+                    self.executor.release()
                 unfinished = state.attempt.binding and self._over_target()
                 self._close(Verdict(True, "kept unjudged, as the network was resized by hand"))
                 state.task -= unfinished
@@ -85,7 +86,7 @@ class PhaseMachine:
 
     def end_growth(self, cause: str) -> None:
         """Go from a growth phase to the trial of what grew."""
-        self.subject.release()
+        self.executor.release()
         self._enter("trial")
         self._record("switch", f"{cause}; all parameters train again")
 
@@ -136,13 +137,13 @@ class PhaseMachine:
                 raise NothingToDoError("the network already meets target_parameters")
             stages, interval = self._clock.stages(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
-            self.subject.begin()
-            done, details = self.subject.apply(task.step, self._context(1))
+            self.executor.begin()
+            done, details = self.executor.apply(task.step, self._context(1))
         except NotYetError as skip_reason:
             kind, done = "skip", _clause(skip_reason)
         except NothingToDoError as skip_reason:
             if state.attempt:
-                self.subject.keep()
+                self.executor.keep()
             state.attempt = None
             self._record("skip", _clause(skip_reason))
             self._next_task()
@@ -171,7 +172,7 @@ class PhaseMachine:
         if at_once or state.validation - state.since >= attempt.interval:
             stage = attempt.stages if at_once else attempt.stage + 1
             try:
-                self._applied(stage, *self.subject.apply(self._task.step, self._context(stage)))
+                self._applied(stage, *self.executor.apply(self._task.step, self._context(stage)))
             except NothingToDoError as skip_reason:
                 self._applied(stage, _clause(skip_reason), {}, "skip")
 
@@ -191,7 +192,7 @@ class PhaseMachine:
             self._record("switch", "only the new parameters train")
         if task.sequel and stage == attempt.stages:
             context = Context(stage=stage + 1, stages=stage + 1, failures=self.state.failures)
-            done, details = self.subject.apply(task.sequel, context)
+            done, details = self.executor.apply(task.sequel, context)
             self._record("restructure", done, label(task.sequel.step), details)
 
     def _end_trial(self, cause: str) -> None:
@@ -218,7 +219,9 @@ class PhaseMachine:
         if attempt is None:
             return True
         task = self._task
-        if not state.history.seen:
+        if task.step.verdict == "always":
+            verdict = Verdict(True, 'kept unjudged, as its verdict is "always"')
+        elif not state.history.seen:
             verdict = Verdict(attempt.binding, "no validation is left to judge it")
         elif attempt.binding:
             story = change(attempt.before, self._level(), self.schedule)
@@ -229,7 +232,7 @@ class PhaseMachine:
             uncut = state.uncut or attempt.before
             verdict = judge_cut(attempt.before, self._level(), uncut, task.step, self.schedule)
         if verdict.keep and state.stage == "growth":
-            self.subject.release()
+            self.executor.release()
             state.stage = "trial"
             self._record("switch", f"{cause}; all parameters train again")
         self._close(Verdict(verdict.keep, f"{cause}; {verdict.reason}"))
@@ -240,7 +243,7 @@ class PhaseMachine:
         assert attempt
         state.attempt, state.stage = None, "waiting"
         if verdict.keep:
-            self.subject.keep()
+            self.executor.keep()
             self._record("keep", verdict.reason)
             if not task.step.growth:
                 # What the target cost cannot be won back by undoing later steps.
@@ -249,7 +252,7 @@ class PhaseMachine:
             if state.kept >= task.repeats:
                 self._next_task()
             return
-        self.subject.roll_back()
+        self.executor.roll_back()
         self._record("rollback", verdict.reason)
         state.history, state.since = attempt.history, state.validation
         state.failures += 1
@@ -262,7 +265,7 @@ class PhaseMachine:
 
     def _over_target(self) -> bool:
         target = self.schedule.target_parameters
-        return target is not None and self.subject.parameters() > target
+        return target is not None and self.executor.parameters() > target
 
     def _go_to_target(self) -> None:
         state = self.state
@@ -308,7 +311,7 @@ class PhaseMachine:
     ) -> None:
         state = self.state
         step = step or (None if kind == "complete" else self._task.name)
-        size = self.subject.parameters()
+        size = self.executor.parameters()
         state.decisions.append(
             Decision(kind, step, reason, state.validation, state.phase, size, details or {})
         )

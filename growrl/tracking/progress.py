@@ -1,34 +1,14 @@
-"""The phase machine's state, and what it asks of whatever holds the network."""
+"""The phase machine's state."""
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from growrl.tracking.decisions import Decision, PhaseName, Row
 from growrl.tracking.pacing import Stage
 from growrl.tracking.scores import History, Level
-from growrl.tracking.steps.base import Context, Step
-
-
-class Subject(Protocol):
-    """What the machine acts on."""
-
-    def parameters(self) -> int: ...
-
-    def begin(self) -> None:
-        """Take the snapshot that `roll_back` returns to."""
-
-    def apply(self, step: Step, context: Context) -> tuple[str, dict[str, Any]]:
-        """Say what changed, and give the details; or raise `NothingToDoError`."""
-
-    def release(self) -> None:
-        """End a growth phase."""
-
-    def keep(self) -> None: ...
-
-    def roll_back(self) -> None: ...
 
 
 @dataclass

@@ -246,7 +246,7 @@ class Tracker:
         return {"steps": steps, "mode": self.schedule.mode}
 
     def _state(self) -> surgery.TrainState:
-        if wrapping_of(self._executor.net).train_state is not self._executor.state:
+        if wrapping_of(self._executor.net).train_state != self._executor.state:
             raise GrowrlError("A newer tracker has taken this network over. Use that one.")
         return self._executor.state
 

@@ -46,8 +46,8 @@ def test_on_a_flat_trace_growth_is_undone_and_pruning_kept(score):
         "10 restructure, 10 switch, 13 switch, 16 rollback, 16 skip, "
         "17 restructure, 20 keep, 20 complete"
     )
-    assert [order.failures for order in machine.subject.orders] == [0, 1, 0]
-    assert machine.subject.size == 500
+    assert [order.failures for order in machine.executor.orders] == [0, 1, 0]
+    assert machine.executor.size == 500
 
 
 def test_warmup_is_not_counted_and_growth_has_its_own_patience():
@@ -90,7 +90,7 @@ def test_a_step_table_has_its_own_trigger_and_settings():
     assert story(play(machine, [1] * 20)) == (
         "3 restructure, 6 keep, 12 restructure, 13 keep, 13 complete"
     )
-    assert machine.subject.orders[1].step.prune_ratio == 0.2
+    assert machine.executor.orders[1].step.prune_ratio == 0.2
 
 
 @pytest.mark.parametrize("base", [100, -100])
@@ -162,7 +162,7 @@ def test_the_cut_to_the_target_stays_however_much_it_loses(plan):
     machine = machine_for(plan=plan, target_parameters=100, **FIXED)
     kinds = [d.kind for d in play(machine, [50, 50] + [0] * 12)]
     assert kinds[-2:] == ["keep", "complete"]
-    assert machine.subject.size <= 100
+    assert machine.executor.size <= 100
 
 
 def test_growth_after_the_target_respects_it():
@@ -204,7 +204,7 @@ def test_a_short_run_still_grows_and_prunes(budget, trigger):
     assert [d.step for d in decisions if d.kind == "restructure"][-1] == "prune"
     assert any(d.phase == "growth" for d in decisions)
     assert machine.state.complete
-    assert machine.subject.size == 500
+    assert machine.executor.size == 500
 
 
 def test_a_resizing_by_hand_closes_the_open_try():
@@ -213,7 +213,7 @@ def test_a_resizing_by_hand_closes_the_open_try():
     machine.changed_by_hand("recycle", {}, resized=False)
     assert machine.state.phase == "growth"
     machine.changed_by_hand("prune", {}, resized=True)
-    assert (machine.state.phase, machine.subject.held) == ("normal", False)
+    assert (machine.state.phase, machine.executor.held) == ("normal", False)
     assert story(play(machine, [0] * 9)) == "2 restructure, 2 keep, 2 restructure, 2 complete"
 
 
@@ -273,9 +273,9 @@ def test_any_plan_ends_within_its_budget_and_survives_a_restart(schedule, seed):
         twin.state = Progress.from_json(json.loads(json.dumps(twin.state.to_json())))
         event = machine.advance(score, force=force)
         assert event == twin.advance(score, force=force)
-        assert machine.subject.held == (machine.state.phase == "growth")
+        assert machine.executor.held == (machine.state.phase == "growth")
         assert all(decision.reason for decision in event.decisions)
         if target and validation >= machine.schedule.deadline * budget:
-            assert machine.subject.size <= target
+            assert machine.executor.size <= target
     assert machine.state.complete
-    assert machine.subject.saved is None
+    assert machine.executor.saved is None

@@ -1,6 +1,6 @@
 """The settings that every step has: when it comes, how often, and how it is judged."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
@@ -41,6 +41,8 @@ class StepSettings(Options):
     stage_every: Count = shared(1, ge=1)
     """Validations between stages."""
 
+    verdict: Literal["history", "always"] = shared("history")
+    """How a step is judged: by the scores before it, or not at all."""
     tolerance: float = shared(0.05, ge=0)
     """The share of the score before any pruning that all prunings together may lose."""
     min_gain: float = shared(0.0, ge=0)
