@@ -1,57 +1,115 @@
-"""Atari games through ale-py: cropped grey frames in stacks, and a game that starts by itself."""
+"""Atari games through ale-py: small grey frames in stacks, and a game that goes on by itself."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces, wrappers
+from gymnasium.envs.registration import get_env_id
 from numpy.typing import NDArray
 from PIL import Image
 
-from growrl.agents.names import looks_like_atari
+from growrl.agents.names import Preprocessing, looks_like_atari
 from growrl.errors import missing_extra
 
-STACK = 4
-_SIDE = 80
-_ROWS, _COLUMNS = slice(34, 194), slice(15, 145)  # Pong's court, without the score
+_STACK = 4
+_MOST_NO_OPS = 30
+_NO_OP = 0
+_SIDES: dict[Preprocessing, int] = {"80x80": 80, "40x40": 40, "release-1": 80}
+_COURT_ROWS, _COURT_COLUMNS = slice(34, 194), slice(15, 145)  # Pong's court, without the score
 
-
-def register_atari(env_id: str) -> None:
-    """Make ale-py's ids known to Gymnasium. Its absence matters only if `env_id` is one."""
-    try:
-        import ale_py
-    except ImportError:
-        if looks_like_atari(env_id):
-            raise missing_extra(env_id, "atari") from None
-    else:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+Game = gym.Env[Any, Any]
 
 
 def is_atari(env_id: str) -> bool:
-    return env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("ale_py")
+    """Whether `env_id` is a game of ale-py's, with or without its version and `ale_py:`."""
+    env_id = env_id.removeprefix("ale_py:")
+    if env_id not in gym.registry:
+        try:
+            import ale_py
+        except ImportError:
+            if looks_like_atari(env_id):
+                raise missing_extra(env_id, "atari") from None
+        else:
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return any(
+        env_id in (spec.id, get_env_id(spec.namespace, spec.name, None))
+        for spec in gym.registry.values()
+        if str(spec.entry_point).startswith("ale_py")
+    )
 
 
-def preprocessed(env: gym.Env[Any, Any], frame_skip: int) -> gym.Env[NDArray[Any], int]:
-    """Turn the emulator's grey screens into (4, 80, 80) bytes, the newest frame last."""
-    env = _FireOnReset(env)
-    if frame_skip > 1:
-        env = wrappers.MaxAndSkipObservation(env, frame_skip)
-    env = wrappers.TransformObservation(env, _shrink, spaces.Box(0, 255, (_SIDE, _SIDE), np.uint8))
-    return wrappers.FrameStackObservation(env, STACK, padding_type="reset")
+def is_preprocessed(env_id: str, preprocessing: Preprocessing | None) -> bool:
+    """Whether observations are stacks of frames. Release 1 knew a game only by its exact id."""
+    return is_atari(env_id) and (preprocessing != "release-1" or env_id in gym.registry)
 
 
-def _shrink(screen: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    # Gymnasium's own resizing needs OpenCV. Averaging keeps a ball that sampling could miss.
-    picture = Image.fromarray(screen[_ROWS, _COLUMNS])
-    return np.array(picture.resize((_SIDE, _SIDE), Image.Resampling.BOX))
+def make_atari(make: Callable[..., Game], frame_skip: int, preprocessing: Preprocessing) -> Game:
+    """The game that `make(**options)` builds, seen as (4, side, side) bytes, the newest frame last.
+
+    Gymnasium's `AtariPreprocessing` needs OpenCV and cannot crop, so it is not used.
+    """
+    crop: tuple[slice, ...]
+    if preprocessing == "release-1":
+        env = _Fire(make(obs_type="grayscale"), after_lost_life=False)
+        env, crop = _skipping(env, frame_skip), (_COURT_ROWS, _COURT_COLUMNS)
+    else:
+        env = make(obs_type="grayscale", **({"frameskip": 1} if frame_skip > 1 else {}))
+        # FIRE is held for a whole step, since a sticky action may swallow one frame of it.
+        env = _Fire(_skipping(_NoOpStart(env), frame_skip), after_lost_life=True)
+        spec = env.unwrapped.spec
+        crop = (_COURT_ROWS,) if spec and spec.kwargs.get("game") == "pong" else ()
+    side = _SIDES[preprocessing]
+    frames = spaces.Box(0, 255, (side, side), np.uint8)
+    env = wrappers.TransformObservation(env, partial(_shrink, crop=crop, side=side), frames)
+    return wrappers.FrameStackObservation(env, _STACK, padding_type="reset")
 
 
-class _FireOnReset(gym.Wrapper[Any, Any, Any, Any]):
+def _skipping(env: Game, frame_skip: int) -> Game:
+    return wrappers.MaxAndSkipObservation(env, frame_skip) if frame_skip > 1 else env
+
+
+def _shrink(screen: NDArray[np.uint8], crop: tuple[slice, ...], side: int) -> NDArray[np.uint8]:
+    # Averaging keeps a ball that sampling could miss.
+    return np.array(Image.fromarray(screen[crop]).resize((side, side), Image.Resampling.BOX))
+
+
+class _NoOpStart(gym.Wrapper[Any, Any, Any, Any]):
+    """Waits a random while at the start, so that games differ even without sticky actions."""
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         screen, info = self.env.reset(seed=seed, options=options)
-        meanings = self.get_wrapper_attr("get_action_meanings")()
-        if "FIRE" in meanings:
-            screen, *_, info = self.env.step(meanings.index("FIRE"))
+        for _ in range(self.np_random.integers(1, _MOST_NO_OPS + 1)):
+            screen, *_, info = self.env.step(_NO_OP)
         return screen, info
+
+
+class _Fire(gym.Wrapper[Any, Any, Any, Any]):
+    """Presses FIRE, in a game that has it, at the points where the game may be waiting for it."""
+
+    def __init__(self, env: Game, *, after_lost_life: bool) -> None:
+        super().__init__(env)
+        meanings = self.get_wrapper_attr("get_action_meanings")()
+        self._fire = meanings.index("FIRE") if "FIRE" in meanings else None
+        self._after_lost_life = after_lost_life and self._fire is not None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        screen, info = self.env.reset(seed=seed, options=options)
+        if self._fire is not None:
+            screen, *_, info = self.env.step(self._fire)
+        self._lives = info["lives"]
+        return screen, info
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        screen, reward, terminal, truncated, info = self.env.step(action)
+        if self._after_lost_life and info["lives"] < self._lives and not (terminal or truncated):
+            screen, more, terminal, truncated, info = self.env.step(self._fire)
+            reward = float(reward) + float(more)
+        self._lives = info["lives"]
+        return screen, float(reward), terminal, truncated, info

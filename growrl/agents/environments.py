@@ -1,6 +1,7 @@
 """Gymnasium environments under one protocol: seeded episodes, discrete actions, array inputs."""
 
 import re
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -8,9 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from growrl.agents.atari import is_atari, preprocessed, register_atari
-from growrl.agents.names import GAMES, environment_id, is_minatar
-from growrl.errors import GrowrlError, unknown
+from growrl.agents.atari import is_preprocessed, make_atari
+from growrl.agents.names import GAMES, Preprocessing, environment_id, is_minatar
+from growrl.errors import GrowrlError, SettingError, unknown
 
 Environment = gym.Env[NDArray[Any], int]
 
@@ -19,24 +20,27 @@ _MOST_ACTIONS = np.iinfo(np.int16).max
 
 
 def make_environment(
-    name: str, episode_limit: int | None = None, render_mode: str | None = None, frame_skip: int = 1
+    name: str,
+    episode_limit: int | None = None,
+    render_mode: str | None = None,
+    frame_skip: int = 1,
+    preprocessing: Preprocessing | None = None,
 ) -> Environment:
     """The environment `name`, with episodes truncated after `episode_limit` frames.
 
     Its actions count from 0, its observations are arrays, and `reset(seed=...)` alone fixes what a
-    sequence of actions does. `episode_limit` replaces the environment's own limit. `frame_skip` is
-    for Atari games.
+    sequence of actions does. `episode_limit` replaces the environment's own limit. `frame_skip` and
+    `preprocessing` (by default 80x80) are for Atari games.
     """
     env_id = environment_id(name)
     if is_minatar(env_id):
         _register_minatar()
-    elif env_id not in gym.registry:
-        register_atari(env_id)
-    if is_atari(env_id):
-        env = preprocessed(_make(env_id, render_mode, obs_type="grayscale"), frame_skip)
+    elif is_preprocessed(env_id, preprocessing):
+        env = make_atari(partial(_make, env_id, render_mode), frame_skip, preprocessing or "80x80")
         return gym.wrappers.TimeLimit(env, episode_limit) if episode_limit else env
-    if frame_skip != 1:
-        raise GrowrlError(f"frame_skip: it is for Atari games, and {name} is none. Leave it at 1.")
+    if frame_skip != 1 or preprocessing not in (None, "release-1"):
+        key = "preprocessing" if frame_skip == 1 else "frame_skip"
+        raise SettingError(key, f"it is for Atari games, and {name} is none.", "Leave it out.")
     env = _make(env_id, render_mode, max_episode_steps=episode_limit)
     if is_minatar(env_id):
         return _MinAtar(env.unwrapped, episode_limit or EPISODE_LIMIT)

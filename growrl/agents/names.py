@@ -15,6 +15,9 @@ GAMES = {
     "space_invaders": "SpaceInvaders",
 }
 
+Preprocessing = Literal["80x80", "40x40", "release-1"]
+"""How Atari screens become observations. Stored work that names none has release 1's."""
+
 
 def environment_id(name: str) -> str:
     """The Gymnasium id for `name`. A game's bare name, in any spelling, has all six actions."""
