@@ -10,6 +10,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from growrl.agents.atari import is_preprocessed, make_atari
+from growrl.agents.conforming import Conforming
 from growrl.agents.names import GAMES, Preprocessing, environment_id, is_minatar
 from growrl.errors import GrowrlError, SettingError, unknown
 
@@ -42,11 +43,20 @@ def make_environment(
         key = "preprocessing" if frame_skip == 1 else "frame_skip"
         raise SettingError(key, f"it is for Atari games, and {name} is none.", "Leave it out.")
     env = _make(env_id, render_mode, max_episode_steps=episode_limit)
+    limit = episode_limit or _limit(env)
     if is_minatar(env_id):
-        return _MinAtar(env.unwrapped, episode_limit or EPISODE_LIMIT)
-    if env.spec is None or env.spec.max_episode_steps is None:
-        env = gym.wrappers.TimeLimit(env, EPISODE_LIMIT)
+        return _MinAtar(env.unwrapped, limit, bare=True)
+    if isinstance(env, gym.wrappers.TimeLimit) and env.spec:
+        env = env.env  # it would unpack a step's result before that is checked
+    env = mended(gym.wrappers.TimeLimit(Conforming(env, name), limit), limit)
     return _with_array_observations(_with_actions_from_zero(env, name), name)
+
+
+def mended(env: gym.Env[Any, Any], limit: int | None = None) -> gym.Env[Any, Any]:
+    """`env`, without MinAtar's traps if one of its games lies under the wrappers."""
+    if any(kind.__module__ == "minatar.gym" for kind in type(env.unwrapped).__mro__):
+        return _MinAtar(env, limit or _limit(env))
+    return env
 
 
 def dimensions(env: Environment) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -79,6 +89,10 @@ def _make(env_id: str, render_mode: str | None, **options: Any) -> gym.Env[Any, 
         raise unknown("game or environment", name, [*GAMES, *gym.registry]) from None
     except (gym.error.Error, ImportError, TypeError) as error:
         raise GrowrlError(f"Cannot make the environment {env_id!r}: {error}") from None
+
+
+def _limit(env: gym.Env[Any, Any]) -> int:
+    return (env.spec and env.spec.max_episode_steps) or EPISODE_LIMIT
 
 
 def _register_minatar() -> None:
@@ -116,11 +130,14 @@ def _with_array_observations(env: gym.Env[Any, int], name: str) -> Environment:
 
 
 class _MinAtar(gym.Wrapper[NDArray[Any], int, NDArray[Any], int]):
-    """Mends what MinAtar carries between episodes, and tells time limits from real endings."""
+    """Mends what MinAtar carries between episodes, and tells time limits from real endings.
 
-    def __init__(self, env: Any, limit: int) -> None:
+    `bare` says that `env` has no wrapper or subclass that would need the seed too.
+    """
+
+    def __init__(self, env: Any, limit: int, *, bare: bool = False) -> None:
         super().__init__(env)
-        self._game = env.game
+        self._game, self._bare = env.unwrapped.game, bare
         # One generator now serves the game and its sticky actions. Reseeding it in place is some
         # twenty times quicker than building one, which counts while episodes last ten frames.
         self._game.seed(0)
@@ -130,15 +147,18 @@ class _MinAtar(gym.Wrapper[NDArray[Any], int, NDArray[Any], int]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[NDArray[Any], dict[str, Any]]:
-        if seed is not None:
-            self._game.random.seed(seed)
         self._game.last_action = 0
         self._frames_left = self._limit
+        if not self._bare:
+            return self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._game.random.seed(seed)
         return self.env.reset()
 
     def step(self, action: int) -> tuple[NDArray[Any], Any, bool, bool, dict[str, Any]]:
-        observation, reward, ended, _, info = self.env.step(action)
+        observation, reward, ended, cut, info = self.env.step(action)
         self._frames_left -= 1
+        cut = cut or self._frames_left == 0
         if self._ends_by_timer:
-            return observation, reward, False, ended or self._frames_left == 0, info
-        return observation, reward, ended, self._frames_left == 0, info
+            return observation, reward, False, ended or cut, info
+        return observation, reward, ended, cut, info

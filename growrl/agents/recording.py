@@ -60,11 +60,13 @@ def _render(env: Environment) -> NDArray[np.uint8]:
         raise GrowrlError(f"Cannot draw this environment: {error}") from None
     except NotImplementedError:
         pixels = None
-    if not isinstance(pixels, np.ndarray) or pixels.ndim != 3 or pixels.shape[2] != 3:
+    pixels = np.atleast_3d(pixels)
+    if pixels.dtype.kind not in "uif" or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
         raise GrowrlError(
             "This environment draws no pictures. Give it the render mode 'rgb_array', or score "
             "the policy with growrl evaluate."
         )
+    pixels = np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3))  # from grey, or RGBA
     # MinAtar gives colours as fractions, and the player's is too near black to see as it is.
     scaled: NDArray[Any] = np.rint(pixels**0.6 * 255) if pixels.dtype.kind == "f" else pixels
     return scaled.astype(np.uint8)

@@ -59,7 +59,6 @@ class _StreamEnv(gym.Env[NDArray[Any], int]):
         observation, reward, terminal, truncated = self._stream.step(int(action))
         if not (terminal or truncated):
             return observation, reward, False, False, {}
-        observation = observation.copy()  # an environment may reuse the array when it resets
         _, score, length = self._stream.next_episode(0)
         return observation, reward, terminal, truncated, {"score": score, "length": length}
 

@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from growrl import surgery
+from growrl.agents.environments import mended
 from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError, missing_extra
 from growrl.options import Count, Options
@@ -89,7 +90,7 @@ class TrackerCallback(BaseCallback):
         self._env: VecEnv = (
             validation_env
             if isinstance(validation_env, VecEnv)
-            else DummyVecEnv([lambda: Monitor(validation_env)])
+            else DummyVecEnv([lambda: Monitor(mended(validation_env))])
         )
         self._tracker: Tracker | None = None
 
@@ -169,6 +170,9 @@ class TrackerCallback(BaseCallback):
         self.logger.record("eval/episodic_return", sum(returns) / len(returns))
         self.logger.record("size/parameters", surgery.count_parameters(self.model.q_net))
         self.logger.record("phase/growth", int(self.tracker.phase == "growth"))
+        # SB3 writes its log only as episodes end, so the next validation could replace this one.
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
         if self.verbose:
             for decision in event.decisions:
                 print(f"timestep {self.num_timesteps:,}, {decision}")

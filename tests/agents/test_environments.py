@@ -45,6 +45,35 @@ def test_time_limits_truncate_and_are_not_terminal(game, length):
     assert endings == [(False, False)] * (length - 1) + [(False, True)]
 
 
+@pytest.fixture
+def own_minatar():
+    """Registers a game under an id and a wrapper of the user's own."""
+
+    def register(game):
+        def build():
+            return gym.wrappers.FlattenObservation(gym.make(gym.spec(environment_id(game))))
+
+        make_environment(game)
+        gym.register("OwnMinAtar-v0", build)
+        return make_environment("OwnMinAtar-v0")
+
+    yield register
+    del gym.registry["OwnMinAtar-v0"]
+
+
+def test_a_wrapped_minatar_game_forgets_its_last_action(own_minatar):
+    env, bare = own_minatar("breakout"), make_environment("breakout")
+    for seed in range(25):
+        play(env, 99, [1, 1, 1])
+        np.testing.assert_array_equal(play(env, seed, [0]), play(bare, seed, [0]).reshape(2, -1))
+
+
+def test_the_timer_of_a_wrapped_freeway_is_not_terminal(own_minatar):
+    env = own_minatar("freeway")
+    env.reset(seed=0)
+    assert [env.step(0)[2:4] for _ in range(2501)][-2:] == [(False, False), (False, True)]
+
+
 def test_observations_that_are_not_arrays_become_arrays():
     env = make_environment("FrozenLake-v1")
     assert dimensions(env) == ((16,), np.float32, 4)

@@ -1,5 +1,7 @@
 """The callback against the real Stable-Baselines3."""
 
+import csv
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from torch import nn
 
 import growrl
+from growrl.agents.environments import make_environment
 from growrl.errors import GrowrlError
 from growrl.surgery import blueprint, count_parameters
 
@@ -14,6 +17,7 @@ sb3 = pytest.importorskip("stable_baselines3")
 
 from stable_baselines3.common.callbacks import BaseCallback  # noqa: E402
 from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
+from stable_baselines3.common.logger import configure  # noqa: E402
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor  # noqa: E402
 
 from growrl.integrations.sb3 import TrackerCallback  # noqa: E402
@@ -139,3 +143,30 @@ def test_a_resumed_plan_has_the_validations_of_the_new_call_too(tmp_path):
     assert resumed.tracker.schedule.budget == 3 + 2
     first = resumed.tracker.decisions[0]
     assert (first.kind, first.validation) == ("restructure", 4)
+
+
+def test_every_validation_reaches_the_log_though_no_episode_ends(tmp_path):
+    model = dqn("MountainCar-v0")
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    env = gym.make("MountainCar-v0", max_episode_steps=3)
+    model.learn(88, callback=TrackerCallback(growrl.Schedule(plan=[]), env, validate_every=10))
+    model.logger.close()
+    rows = csv.DictReader((tmp_path / "progress.csv").read_text().splitlines())
+    logged = [(row["time/total_timesteps"], float(row["eval/episodic_return"])) for row in rows]
+    assert logged == [("60", -3), ("70", -3), ("80", -3)]
+
+
+def test_a_validation_on_seaquest_ends_though_the_policy_never_moves():
+    make_environment("seaquest")  # which registers MinAtar's ids
+    spec, steps = gym.spec("MinAtar/Seaquest-v0"), []
+
+    def count(reward):
+        steps.append(reward)
+        assert len(steps) <= 10_000
+        return reward
+
+    model = dqn(gym.make(spec))
+    model.predict = lambda *_, **__: (np.zeros(1, int), None)
+    env = gym.wrappers.TransformReward(gym.make(spec), count)
+    model.learn(52, TrackerCallback(growrl.Schedule(plan=[]), env, validate_every=2, episodes=1))
+    assert len(steps) == 10_000
