@@ -1,4 +1,5 @@
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -32,6 +33,88 @@ def test_replay_rebuilds_the_emulators_stacks_from_single_frames():
     assert len({observation.tobytes() for observation, _ in played[36:]}) > 20
     for number, *pair in zip(batch.returns, batch.inputs, batch.next_inputs, strict=True):
         np.testing.assert_array_equal(np.stack(pair), played[int(number)])
+
+
+def emulator_frames_in_a_step(env):
+    env.reset(seed=0)
+    counts = [env.unwrapped.ale.getEpisodeFrameNumber()]
+    for _ in range(20):
+        env.step(0)
+        counts.append(env.unwrapped.ale.getEpisodeFrameNumber())
+    return set(np.diff(counts))
+
+
+@pytest.mark.filterwarnings("ignore:.*unversioned")
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("PongNoFrameskip-v4", {1}),
+        ("ALE/Pong-v5", {4}),
+        ("ale_py:ALE/Pong", {4}),
+        ("Pong-v4", {2, 3, 4}),
+    ],
+)
+def test_frames_are_skipped_once_under_any_id(name, own):
+    assert emulator_frames_in_a_step(make_environment(name)) == own
+    env = make_environment(name, frame_skip=3, preprocessing="40x40")
+    assert emulator_frames_in_a_step(env) == {3}
+    assert dimensions(env) == ((4, 40, 40), np.uint8, 6)
+
+
+@pytest.mark.parametrize(("game", "rows"), [("Pong", slice(34, 194)), ("Breakout", slice(None))])
+def test_only_pong_is_cropped(game, rows):
+    env = make_environment(f"{game}NoFrameskip-v4", preprocessing="40x40")
+    frame = env.reset(seed=0)[0][-1]
+    screen = torch.tensor(env.unwrapped.ale.getScreenGrayscale()[rows]).float()
+    # The means of five bands, which are whole rows of both pictures.
+    bands = screen.reshape(5, -1).mean(1)
+    np.testing.assert_allclose(frame.reshape(5, -1).mean(1), bands, atol=2)
+
+
+@pytest.mark.parametrize("name", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
+def test_a_player_who_never_fires_plays_a_whole_game(name):
+    env, ended = make_environment(name, episode_limit=500, frame_skip=4), (False, False)
+    env.reset(seed=0)
+    while not any(ended):
+        ended = env.step(0)[2:4]
+    assert (ended, env.unwrapped.ale.lives()) == ((True, False), 0)
+
+
+def test_a_game_starts_after_a_wait_that_its_seed_decides():
+    env, waits = make_environment("PongNoFrameskip-v4"), []
+    for seed in (0, 1, 2, 0):
+        env.reset(seed=seed)
+        waits.append(env.unwrapped.ale.getEpisodeFrameNumber() - 1)  # one frame is FIRE's
+    assert waits[0] == waits[3] and len(set(waits)) == 3 and all(1 <= n <= 30 for n in waits)
+
+
+def test_rewards_are_not_clipped():
+    env = make_environment("SpaceInvadersNoFrameskip-v4", frame_skip=4)
+    env.reset(seed=0)
+    assert max(env.step(1)[1] for _ in range(150)) >= 5
+
+
+@pytest.mark.parametrize(
+    ("name", "frame_skip", "checksum"),
+    [
+        ("PongNoFrameskip-v4", 1, 3929001018),
+        ("BreakoutNoFrameskip-v4", 4, 857171394),
+        ("ALE/Pong-v5", 4, 3616703111),
+        ("ale_py:ALE/Pong-v5", 1, 214497980),
+    ],
+)
+def test_release_1_preprocessing_gives_the_frames_that_release_1_gave(name, frame_skip, checksum):
+    env = make_environment(name, frame_skip=frame_skip, preprocessing="release-1")
+    found = zlib.crc32(env.reset(seed=0)[0].tobytes())
+    for step in range(100):
+        found = zlib.crc32(env.step(0 if step % 5 else 2)[0].tobytes(), found)
+    assert found == checksum
+
+
+@pytest.mark.parametrize("name", ["breakout", "CartPole-v1"])
+def test_preprocessing_is_refused_for_other_environments(name):
+    with pytest.raises(GrowrlError, match="preprocessing: it is for Atari games"):
+        make_environment(name, preprocessing="40x40")
 
 
 def test_100_000_frames_take_under_700_mb():
