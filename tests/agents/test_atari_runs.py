@@ -1,0 +1,88 @@
+"""Atari through the commands: the recipes, and what release 1 stored."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import growrl
+from growrl.cli import main
+from growrl.errors import GrowrlError
+from growrl.runs.recipes import resolve
+from growrl.runtime import load_policy
+from tests.release1.scenarios import dry_run
+
+STORED = Path(__file__).parents[1] / "fixtures" / "atari-v1"
+(STORED_RUN,) = (STORED / "runs").iterdir()
+
+
+def config(run):
+    return tomllib.loads((run / "config.toml").read_text())
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["ALE/Pong-v5", "ale_py:ALE/Pong-v5", "ALE/Pong", "Pong-v4", "Breakout-v0", "Boxing"],
+)
+def test_every_id_of_a_game_gets_the_atari_recipe(name):
+    settings = resolve({"env": name})
+    assert (settings.recipe, settings.preprocessing) == ("atari", "80x80")
+    assert resolve({"env": name, "recipe": "ppo"}).preprocessing == "80x80"
+
+
+def test_the_small_recipe_grows_prunes_resumes_scores_and_plays(tmp_path):
+    run, schedule = tmp_path / "run", {"plan": ["dendrites", "prune"], "target_parameters": 5_000}
+    sizes = {"frames": 40, "validate_every": 5, "replay_capacity": 50, "batch_size": 2}
+    episodes = {"episode_limit": 5, "validation_episodes": 1, "test_episodes": 1}
+    game = {"env": "PongNoFrameskip-v4", "recipe": "atari-small"}
+    summary = growrl.train(**game, **sizes, **episodes, schedule=schedule, out=run).summary
+    assert summary["start_parameters"] == 167_255 and summary["parameters"] <= 5_000
+    assert main(["train", "--resume", str(run), "--frames", "44"]) == 0
+
+    policy = load_policy(run / "policy.safetensors")
+    assert policy.observation_shape == (4, 40, 40)
+    assert (policy.info["preprocessing"], policy.info["frame_skip"]) == ("40x40", 4)
+    assert growrl.evaluate(run, env="ALE/Pong-v5").frames == 5
+    with pytest.raises(GrowrlError, match="not for ALE/Tennis-v5"):
+        growrl.evaluate(run, env="ALE/Tennis-v5")
+    assert main(["play", str(run), "--out", str(tmp_path / "game.gif")]) == 0
+    with Image.open(tmp_path / "game.gif") as gif:
+        assert gif.n_frames == 6
+
+
+def test_the_small_recipe_refuses_the_frames_of_release_1():
+    with pytest.raises(GrowrlError, match=r"preprocessing: .*40x40"):
+        resolve({"env": "Pong-v4", "recipe": "atari-small", "preprocessing": "release-1"})
+
+
+def test_a_stored_policy_keeps_its_preprocessing():
+    assert growrl.evaluate(STORED_RUN, episode_limit=1).protocol.preprocessing == "release-1"
+
+
+@pytest.mark.parametrize("way", ["--resume", "--from", "--config"])
+def test_a_stored_run_keeps_its_preprocessing(tmp_path, way):
+    """Restoring the episode under way fails unless its frames come out as they did."""
+    stored = shutil.copytree(STORED_RUN, tmp_path / "stored")
+    out = stored if way == "--resume" else tmp_path / "new"
+    source = stored / "config.toml" if way == "--config" else stored
+    assert main(["train", way, str(source), "--frames", "24", "--out", str(out)]) == 0
+    assert config(out)["preprocessing"] == "release-1"
+
+
+def test_a_stored_study_keeps_its_keys_and_a_new_one_has_others(tmp_path):
+    keys = sorted(path.stem for path in (STORED / "results").iterdir())
+    assert dry_run(STORED / "study.toml", STORED) == {"done": keys, "to do": []}
+
+    half = shutil.copytree(STORED, tmp_path / "half")
+    (half / "results" / f"{STORED_RUN.name}.json").unlink()
+    assert growrl.sweep(half / "study.toml", out=half, workers=1)
+    result = json.loads((half / "results" / f"{STORED_RUN.name}.json").read_text())
+    assert result["settings"]["preprocessing"] == "release-1"
+    assert dry_run(half / "study.toml", half) == {"done": keys, "to do": []}
+
+    fresh = tmp_path / "study.toml"
+    fresh.write_text('games = "BreakoutNoFrameskip-v4"\nseeds = 1\n[arms.dense]\n')
+    assert dry_run(fresh, tmp_path / "fresh")["to do"] != dry_run(fresh, STORED)["to do"]
