@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces, wrappers
-from gymnasium.envs.registration import get_env_id
+from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 from PIL import Image
 
-from growrl.agents.names import Preprocessing, looks_like_atari
+from growrl.agents.names import Preprocessing, environment_id, is_minatar, looks_like_atari
 from growrl.errors import missing_extra
 
 _STACK = 4
@@ -23,10 +23,10 @@ _COURT_ROWS, _COURT_COLUMNS = slice(34, 194), slice(15, 145)  # Pong's court, wi
 Game = gym.Env[Any, Any]
 
 
-def is_atari(env_id: str) -> bool:
-    """Whether `env_id` is a game of ale-py's, with or without its version and `ale_py:`."""
+def atari_spec(env_id: str) -> EnvSpec | None:
+    """The game of ale-py's that `env_id` names, with or without its version and `ale_py:`."""
     env_id = env_id.removeprefix("ale_py:")
-    if env_id not in gym.registry:
+    if env_id not in gym.registry and ":" not in env_id and not is_minatar(environment_id(env_id)):
         try:
             import ale_py
         except ImportError:
@@ -34,11 +34,23 @@ def is_atari(env_id: str) -> bool:
                 raise missing_extra(env_id, "atari") from None
         else:
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return any(
-        env_id in (spec.id, get_env_id(spec.namespace, spec.name, None))
-        for spec in gym.registry.values()
-        if str(spec.entry_point).startswith("ale_py")
-    )
+        versions = [known for known in gym.registry if known.rpartition("-v")[0] == env_id]
+        env_id = max(versions, default=env_id)
+    spec = gym.registry.get(env_id)
+    return spec if spec and str(spec.entry_point).startswith("ale_py") else None
+
+
+def is_atari(env_id: str) -> bool:
+    return atari_spec(env_id) is not None
+
+
+def default_conditions(env_id: str) -> dict[str, Any]:
+    """The settings under which new work plays `env_id`, where they are not the stored defaults."""
+    if (spec := atari_spec(env_id)) is None:
+        return {}
+    # On record, so that the policy plays at the same pace under another id of its game.
+    skip = spec.kwargs.get("frameskip")
+    return {"preprocessing": "80x80", "frame_skip": skip if isinstance(skip, int) else 1}
 
 
 def is_preprocessed(env_id: str, preprocessing: Preprocessing | None) -> bool:

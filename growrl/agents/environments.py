@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from growrl.agents.atari import is_preprocessed, make_atari
-from growrl.agents.conforming import Conforming
+from growrl.agents.conforming import KEPT_DTYPES, Conforming
 from growrl.agents.names import GAMES, Preprocessing, environment_id, is_minatar
 from growrl.errors import GrowrlError, SettingError, unknown
 
@@ -123,7 +123,7 @@ def _with_array_observations(env: gym.Env[Any, int], name: str) -> Environment:
         )
     if not isinstance(env.observation_space, spaces.Box) or not env.observation_space.shape:
         env = gym.wrappers.FlattenObservation(env)
-    if env.observation_space.dtype not in (np.bool_, np.uint8, np.float32):
+    if env.observation_space.dtype not in KEPT_DTYPES:
         floats = spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float32)
         env = gym.wrappers.TransformObservation(env, lambda o: np.asarray(o, np.float32), floats)
     return env

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from growrl.agents.names import NetworkName, parse_network
+from growrl.agents.names import NetworkName, Preprocessing, parse_network
 
 
 def widest(size: Callable[[int], int], budget: int) -> int:
@@ -21,10 +21,12 @@ def widest(size: Callable[[int], int], budget: int) -> int:
 class Sizer:
     """Sizes of policies for one environment. Of the heads, only a dueling one stays in a policy."""
 
-    def __init__(self, env: str, *, dueling: bool) -> None:
+    def __init__(
+        self, env: str, *, dueling: bool, preprocessing: Preprocessing | None = None
+    ) -> None:
         from growrl.agents.environments import dimensions, make_environment
 
-        with closing(make_environment(env)) as environment:
+        with closing(make_environment(env, preprocessing=preprocessing)) as environment:
             self._shape, _, self._actions = dimensions(environment)
         self._dueling = dueling
         self._counts: dict[str, int] = {}

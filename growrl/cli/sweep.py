@@ -33,9 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     given = given_settings(arguments)
     if arguments.dry_run:
         folder = StudyFolder.of(arguments.study, arguments.out)
-        planned = plan_sweep(arguments.study, local=Execution(**given).cluster is None)
-        folder.require_kind(tuning=False)
-        _list_runs(planned, folder)
+        local = Execution(**given).cluster is None
+        _list_runs(plan_sweep(arguments.study, folder, local=local), folder)
     else:
         sweep(arguments.study, out=arguments.out, **given)
 

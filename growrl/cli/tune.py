@@ -10,6 +10,7 @@ from growrl.cli.parsing import Parser, given_settings
 from growrl.cli.sweep import add_study_flags
 from growrl.cli.tables import print_table
 from growrl.runs.wording import counted
+from growrl.studies.folder import StudyFolder
 from growrl.studies.launch import Execution
 
 
@@ -28,7 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run:
         tune(arguments.study, out=arguments.out, storage=arguments.storage, **given)
         return
-    search = Search(arguments.study, local=Execution(**given).cluster is None)
+    folder = StudyFolder.of(arguments.study, arguments.out)
+    search = Search(arguments.study, folder, local=Execution(**given).cluster is None)
     rows = [[name, str(dimension)] for name, dimension in search.space.dimensions.items()]
     print_table(["setting", "values"], rows, left=2)
     options, seeds = search.spec.tune, search.spec.fresh_seeds

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from growrl import surgery
+from growrl.agents.atari import default_conditions
 from growrl.agents.environments import dimensions
 from growrl.agents.evaluation import Act
 from growrl.agents.torch_learner import greedy_action
@@ -47,7 +48,7 @@ def read_teacher(source: PathLike | nn.Module, env_name: str | None) -> Teacher:
 def _from_module(module: nn.Module, env_name: str | None) -> Teacher:
     if env_name is None:
         raise SettingError("env", "a module names none.", "Give one, as in env='CartPole-v1'.")
-    protocol = Protocol(env=env_name)
+    protocol = Protocol(env=env_name, **default_conditions(env_name))
     with closing(protocol.make_environment()) as env:
         actions, example = dimensions(env)[2], torch.tensor(env.reset(seed=0)[0][None])
     net = surgery.wrap(surgery.copy_of(module).cpu().eval(), example)

@@ -2,16 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from growrl.agents.agent import Agent
-from growrl.agents.atari import is_atari
+from growrl.agents.atari import is_preprocessed
 from growrl.agents.dqn import DqnAgent, Pace
-from growrl.agents.environments import Environment, dimensions, make_environment
+from growrl.agents.environments import Environment, dimensions
 from growrl.agents.episodes import EpisodeStream
 from growrl.agents.factory import require_memory
 from growrl.agents.fused import AutoLearner, FusedLearner, skip_reason
@@ -26,6 +25,7 @@ from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.agents.torch_learner import TorchLearner, td_loss
 from growrl.agents.vector import make_streams
 from growrl.errors import SettingError
+from growrl.runs.scoring import Protocol
 from growrl.runs.settings import Settings
 
 _SURGERY_BATCH = 256
@@ -141,7 +141,8 @@ def _backend(settings: Settings, problem: str | None) -> Backend:
 
 def _replay(settings: Settings, env: Environment) -> Replay:
     shape, dtype, _ = dimensions(env)
-    capacity, stacked = settings.replay_capacity, is_atari(settings.env)
+    capacity = settings.replay_capacity
+    stacked = is_preprocessed(settings.env, settings.preprocessing)
     require_memory(
         4 * replay_bytes(capacity, shape, dtype, stacked),  # a checkpoint makes copies
         f"replay_capacity: a replay of {capacity:,} transitions",
@@ -156,7 +157,7 @@ def _replay(settings: Settings, env: Environment) -> Replay:
 
 def _training_env(settings: Settings) -> Callable[[], Environment]:
     limit = settings.training_episode_limit or settings.episode_limit
-    return partial(make_environment, settings.env, limit, frame_skip=settings.frame_skip)
+    return Protocol.of(settings).replace(episode_limit=limit).make_environment
 
 
 def _ramp(settings: Settings, first: float, last: float, frames: int) -> Ramp:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from growrl import surgery
 from growrl.agents.agent import Agent
-from growrl.agents.environments import Environment, dimensions, make_environment, reward_threshold
+from growrl.agents.environments import Environment, dimensions, reward_threshold
 from growrl.agents.factory import Heads, build_network
 from growrl.agents.fused import compile_distillation
 from growrl.agents.seeds import part_seed
@@ -21,6 +21,7 @@ from growrl.errors import SettingError
 from growrl.plugins import find, name_of
 from growrl.runs.algorithms import Dqn, Ppo
 from growrl.runs.reevaluation import Reevaluation
+from growrl.runs.scoring import Protocol
 from growrl.runs.settings import Settings
 from growrl.surgery.analysis.calling import action_values
 from growrl.tracking.tracker import Tracker
@@ -67,7 +68,7 @@ def isolated_torch(settings: Settings) -> Iterator[None]:
 def assemble(settings: Settings) -> Parts:
     """The parts of a run at frame 0."""
     device, seed = _device(settings), settings.seed
-    env = make_environment(settings.env, settings.episode_limit, frame_skip=settings.frame_skip)
+    env = Protocol.of(settings).make_environment()
     shape, _, actions = dimensions(env)
     if settings.stop_at_threshold and reward_threshold(env) is None:
         raise SettingError(

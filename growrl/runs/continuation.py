@@ -18,8 +18,8 @@ _FREE_ON_RESUME = (
 # The inherited networks, moments, replay and episode are only valid under these.
 _FIXED_IN_BRANCH = (
     *("env", "recipe", "network", "seed", "episode_limit", "training_episode_limit"),
-    *("frame_skip", "agent", "environments", "action_values", "dueling", "noisy"),
-    *("prioritized", "standardize_rewards"),
+    *("frame_skip", "preprocessing", "agent", "environments", "action_values", "dueling"),
+    *("noisy", "prioritized", "standardize_rewards"),
     *("optimizer", "centered", "replay", "replay_capacity", "target_network"),
 )
 _SET_BY_STRATEGY = ("strategy", "schedule", "scheduler")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from growrl.agents.atari import default_conditions
 from growrl.agents.names import environment_id, is_minatar, looks_like_atari
 from growrl.errors import GrowrlError, SettingError
 from growrl.options import clean_keys
@@ -86,6 +87,8 @@ _MOUNTAIN_CAR = {
     "decay_to": 0.05,
 }
 
+_READ_FIRST = ("env", "recipe", "strategy", "replay", "preprocessing")
+
 # A full-length run has this many validations, and these phase lengths. Shorter ones scale down.
 _FULL_VALIDATIONS = 200
 _FULL_PHASES = {"patience": 25, "warmup": 5}
@@ -117,10 +120,15 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     given = merge(*layers)
     if "env" not in given:
         raise GrowrlError("No environment is given. Name one, as in --env breakout.")
-    first = {key: given[key] for key in ("env", "recipe", "strategy", "replay") if key in given}
+    first = {key: given[key] for key in _READ_FIRST if key in given}
     named = Settings(**first, **WITHOUT_REPLAY)  # which is valid with replay and without
-    recipe = named.recipe if "recipe" in given else _default_recipe(named.env)
+    as_stored = "preprocessing" in given and named.preprocessing == "release-1"
+    conditions = {} if as_stored else default_conditions(named.env)
+    atari = bool(conditions) or looks_like_atari(named.env)
+    usual: Recipe = "fast" if is_minatar(environment_id(named.env)) else "atari" if atari else "mlp"
+    recipe = named.recipe if "recipe" in given else usual
     base = merge(RECIPES[recipe], {"recipe": recipe}, strategy_settings(named.strategy, recipe))
+    base |= conditions
     if recipe == "ppo" and is_minatar(environment_id(named.env)):
         base |= {key: getattr(named, key) for key in ("network", "frames")}
     if recipe == "mlp" and named.env == "MountainCar-v0":
@@ -134,12 +142,6 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     if "plan" in given.get("schedule", {}):
         return settings
     return Settings(**merge(base, {"schedule": student_schedule(settings)}, given))
-
-
-def _default_recipe(env: str) -> Recipe:
-    if is_minatar(environment_id(env)):
-        return "fast"
-    return "atari" if looks_like_atari(env) else "mlp"
 
 
 def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any, Self
 from pydantic import Field
 
 from growrl.agents import evaluation
+from growrl.agents.atari import atari_spec
 from growrl.agents.environments import Environment, dimensions, make_environment
 from growrl.agents.evaluation import Act, Evaluation, exploring
-from growrl.agents.names import environment_id, short_name
+from growrl.agents.names import Preprocessing, environment_id, short_name
 from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.errors import GrowrlError, within
 from growrl.files import PathLike, search_working_folder
@@ -21,7 +22,7 @@ from growrl.runs.folder import policy_path
 from growrl.runs.settings import Settings
 from growrl.runtime import Policy, load_policy
 
-_CONDITIONS = ("episode_limit", "frame_skip")
+_CONDITIONS = ("episode_limit", "frame_skip", "preprocessing")
 
 
 class Protocol(Options):
@@ -39,6 +40,8 @@ class Protocol(Options):
     """Frames after which an episode is cut (default: as in the policy's own test)."""
     frame_skip: Count = Field(default=1, ge=1, le=100)
     """On Atari, emulator frames to an action (default: as in the policy's own test)."""
+    preprocessing: Preprocessing = "release-1"
+    """On Atari, how screens become frames (default: as the policy learned)."""
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -47,7 +50,8 @@ class Protocol(Options):
         return cls(episodes=settings.test_episodes, **shared)
 
     def make_environment(self, render_mode: str | None = None) -> Environment:
-        return make_environment(self.env, self.episode_limit, render_mode, self.frame_skip)
+        conditions = self.model_dump(include=set(_CONDITIONS))
+        return make_environment(self.env, render_mode=render_mode, **conditions)
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,7 @@ def evaluate(source: PathLike, **settings: Any) -> PolicyEvaluation:
     """Play a policy file, or a run folder's policy, on test episodes.
 
     With no settings this repeats the test that the file records. They are `env`, `episodes`,
-    `seed`, `epsilon`, `episode_limit` and `frame_skip`, as in `growrl evaluate --help`.
+    `seed`, `epsilon` and the others of `growrl evaluate --help`.
     """
     search_working_folder()
     path = policy_path(source)
@@ -137,4 +141,6 @@ def score_actions(act: Act, env: Environment, protocol: Protocol) -> PolicyEvalu
 
 def _game(env: str) -> str:
     """The environment without its module or version: a policy may play any version that fits."""
+    if spec := atari_spec(env):
+        return f"ALE/{spec.kwargs['game']}"
     return environment_id(env).rpartition(":")[2].rsplit("-v", 1)[0]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from growrl.agents.names import parse_network, short_name
+from growrl.agents.names import Preprocessing, parse_network, short_name
 from growrl.errors import SettingError
 from growrl.options import Count, Options
 from growrl.plugins import plugin_setting
@@ -62,7 +62,9 @@ class Settings(Options):
     training_episode_limit: Count | None = Field(default=None, ge=1)
     """A limit of its own for training episodes. Validation and test keep `episode_limit`."""
     frame_skip: Count = Field(default=1, ge=1, le=100)
-    """On Atari, the emulator frames for which an action is held. They count as one frame."""
+    """On Atari, the emulator frames for which an action is held (default, or 1: the id's own)."""
+    preprocessing: Preprocessing = "release-1"
+    """On Atari, how screens become frames (default: 80x80; stored work keeps its own)."""
 
     agent: Literal["dqn", "ppo"] = "dqn"
     """The algorithm. Choose it through the recipe, which sets what suits it."""

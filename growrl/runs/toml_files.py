@@ -32,6 +32,8 @@ def read_settings(path: Path) -> dict[str, Any]:
             values = clean_keys(tomllib.loads(text, parse_float=TypedFloat))
         except tomllib.TOMLDecodeError as error:
             raise GrowrlError(_explain_syntax(str(error), text)) from None
+    if "format" in values and "env" in values:  # growrl wrote it, and names any later preprocessing
+        values.setdefault("preprocessing", "release-1")
     if (version := values.pop("format", FORMAT)) != FORMAT:
         raise newer_format(path, version, FORMAT)
     return values

@@ -14,6 +14,7 @@ from growrl.options import part_of
 from growrl.runs.continuation import branched_settings
 from growrl.runs.recipes import merge, resolve
 from growrl.runs.settings import Settings
+from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
 from growrl.studies.spec import StudySpec
 
@@ -42,10 +43,13 @@ def dense_treatment(name: str = "dense", **settings: Any) -> Treatment:
 class Design:
     """Makes the jobs of one study. `branch_frames` are all the frames at which they branch."""
 
-    def __init__(self, spec: StudySpec, branch_frames: Iterable[int], *, local: bool) -> None:
+    def __init__(
+        self, spec: StudySpec, branch_frames: Iterable[int], folder: StudyFolder | None, local: bool
+    ) -> None:
         search_working_folder()
         self.spec, self._local = spec, local
         self._branch_frames = sorted(set(branch_frames) - {0})
+        self._stored = {game: folder.stored_defaults(game) if folder else {} for game in spec.games}
         self._sizer, self.dense = cache(Sizer), cache(self._dense)
         with within("settings"):
             resolve({"env": spec.games[0]}, spec.settings)
@@ -55,12 +59,14 @@ class Design:
 
     def sizer(self, settings: Settings) -> Sizer:
         with within("games"):
-            return self._sizer(settings.env, dueling=settings.dueling)
+            return self._sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
 
     def layers(self, treatment: Treatment, game: str) -> dict[str, Any]:
         """Everything that the file says about `treatment` on `game`, as a settings file would."""
         spec = self.spec
-        given = merge({"env": game}, spec.settings, spec.game_settings.get(game, {}))
+        given = merge(
+            {"env": game}, self._stored[game], spec.settings, spec.game_settings.get(game, {})
+        )
         if treatment.size is None:
             return merge(given, treatment.settings)
         if "target_parameters" in merge(treatment.settings).get("schedule", {}):

@@ -5,13 +5,14 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from growrl.errors import DamagedFileError, GrowrlError
 from growrl.files import PathLike, as_path, write_atomically
 from growrl.runs.folder import RunFolder
-from growrl.studies.jobs import Job, agrees
+from growrl.studies.jobs import Job, agrees, slug
 from growrl.studies.records import Manifest, Result, read_record
 
 _IGNORED = (
@@ -67,6 +68,20 @@ class StudyFolder:
         if not self._holds(job):
             shutil.rmtree(self.run(job).path, ignore_errors=True)
             write_atomically(self._identity(job), json.dumps(job.identity).encode())
+
+    def stored_defaults(self, game: str) -> dict[str, Any]:
+        """Where defaults have changed since a run of `game` was made here, the earlier ones.
+
+        A study goes on as it began, so that nothing runs again and its runs stay comparable.
+        """
+        results = self.path.glob(f"results/{slug(game)}-seed*.json")
+        begun = self.path.glob(f"runs/{slug(game)}-seed*/identity.json")
+        for path in chain(results, begun):
+            with suppress(ValueError, AttributeError):
+                stored = json.loads(path.read_bytes())
+                if "preprocessing" not in stored.get("settings", stored):
+                    return {"preprocessing": "release-1"}
+        return {}
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():

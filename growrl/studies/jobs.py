@@ -67,8 +67,12 @@ class Job:
         # `agrees` notices a default that has changed.
         defaults = Settings(env=self.settings.env).model_dump(mode="json", exclude={"env"})
         own = _without({**self.identity, "parent": self.parent and self.parent.key}, defaults)
-        game = re.sub(r"[^a-z0-9_]+", "-", self.settings.env.lower())[-40:].strip("-")
-        return f"{game}-seed{self.settings.seed}-{digest(own)}"
+        return f"{slug(self.settings.env)}-seed{self.settings.seed}-{digest(own)}"
+
+
+def slug(game: str) -> str:
+    """`game` as a part of a file's name."""
+    return re.sub(r"[^a-z0-9_]+", "-", game.lower())[-40:].strip("-")
 
 
 def digest(value: Any) -> str:

@@ -57,8 +57,7 @@ def sweep(
     """
     source, execution = as_path(study), Execution(workers=workers, cluster=cluster)
     folder = StudyFolder.of(source, out)
-    planned = plan_sweep(source, local=cluster is None)
-    folder.require_kind(tuning=False)
+    planned = plan_sweep(source, folder, local=cluster is None)
     with running(source, folder, execution, progress) as runner:
         folder.keep_source(source)
         runner.drive(lambda: planned.run(runner))

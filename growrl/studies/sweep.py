@@ -10,6 +10,7 @@ from growrl.errors import GrowrlError, within
 from growrl.studies import controls
 from growrl.studies.arms import Arm, choose_baseline, plan_arms
 from growrl.studies.design import Design, Treatment
+from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
 from growrl.studies.progress import StudyProgress
 from growrl.studies.records import Entry, GridPoint, Manifest
@@ -161,10 +162,13 @@ class Sweep:
         runner.save(self.manifest)
 
 
-def plan_sweep(source: Path, *, local: bool = True) -> Sweep:
-    """Check the whole study file `source`. Nothing is written."""
+def plan_sweep(source: Path, folder: StudyFolder | None = None, *, local: bool = True) -> Sweep:
+    """Check the whole study file `source`, and that `folder` can take it. Nothing is written."""
     spec = read_sweep(source)
     with within(source):
         frames = [spec.branch_at, *(arm.branch_at or 0 for arm in spec.arms.values())]
-        design = Design(spec, frames, local=local)
-        return Sweep(design, plan_arms(spec, design), spec.baseline)
+        design = Design(spec, frames, folder, local)
+        planned = Sweep(design, plan_arms(spec, design), spec.baseline)
+    if folder:
+        folder.require_kind(tuning=False)
+    return planned

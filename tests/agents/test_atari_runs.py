@@ -14,6 +14,7 @@ from growrl.errors import GrowrlError
 from growrl.runs.recipes import resolve
 from growrl.runtime import load_policy
 from tests.release1.scenarios import dry_run
+from tests.studies.helpers import InlineWorkers, inline
 
 STORED = Path(__file__).parents[1] / "fixtures" / "atari-v1"
 (STORED_RUN,) = (STORED / "runs").iterdir()
@@ -33,13 +34,19 @@ def test_every_id_of_a_game_gets_the_atari_recipe(name):
     assert resolve({"env": name, "recipe": "ppo"}).preprocessing == "80x80"
 
 
-def test_the_small_recipe_grows_prunes_resumes_scores_and_plays(tmp_path):
-    run, schedule = tmp_path / "run", {"plan": ["dendrites", "prune"], "target_parameters": 5_000}
+def test_the_frame_skip_of_an_id_goes_on_record():
+    names = ("ALE/Pong-v5", "PongNoFrameskip-v4", "Pong-v4")
+    assert [resolve({"env": name}).frame_skip for name in names] == [4, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Some operations")
+def test_small_frames_grow_prune_resume_score_and_play(tmp_path):
+    run, schedule = tmp_path / "run", {"plan": ["dendrites", "prune"], "target_parameters": 800}
     sizes = {"frames": 40, "validate_every": 5, "replay_capacity": 50, "batch_size": 2}
     episodes = {"episode_limit": 5, "validation_episodes": 1, "test_episodes": 1}
-    game = {"env": "PongNoFrameskip-v4", "recipe": "atari-small"}
-    summary = growrl.train(**game, **sizes, **episodes, schedule=schedule, out=run).summary
-    assert summary["start_parameters"] == 167_255 and summary["parameters"] <= 5_000
+    game = {"env": "PongNoFrameskip-v4", "network": "atari:2-4-4x8", "preprocessing": "40x40"}
+    given = {**game, **sizes, **episodes, "frame_skip": 4, "schedule": schedule}
+    assert growrl.train(**given, out=run).summary["parameters"] <= 800
     assert main(["train", "--resume", str(run), "--frames", "44"]) == 0
 
     policy = load_policy(run / "policy.safetensors")
@@ -51,11 +58,6 @@ def test_the_small_recipe_grows_prunes_resumes_scores_and_plays(tmp_path):
     assert main(["play", str(run), "--out", str(tmp_path / "game.gif")]) == 0
     with Image.open(tmp_path / "game.gif") as gif:
         assert gif.n_frames == 6
-
-
-def test_the_small_recipe_refuses_the_frames_of_release_1():
-    with pytest.raises(GrowrlError, match=r"preprocessing: .*40x40"):
-        resolve({"env": "Pong-v4", "recipe": "atari-small", "preprocessing": "release-1"})
 
 
 def test_a_stored_policy_keeps_its_preprocessing():
@@ -78,7 +80,8 @@ def test_a_stored_study_keeps_its_keys_and_a_new_one_has_others(tmp_path):
 
     half = shutil.copytree(STORED, tmp_path / "half")
     (half / "results" / f"{STORED_RUN.name}.json").unlink()
-    assert growrl.sweep(half / "study.toml", out=half, workers=1)
+    with inline(InlineWorkers(lambda *_: None)):
+        growrl.sweep(half / "study.toml", out=half)
     result = json.loads((half / "results" / f"{STORED_RUN.name}.json").read_text())
     assert result["settings"]["preprocessing"] == "release-1"
     assert dry_run(half / "study.toml", half) == {"done": keys, "to do": []}

@@ -1,6 +1,7 @@
 """Environments as people write them: what is converted, and what is refused by name."""
 
 import io
+import zlib
 
 import gymnasium as gym
 import numpy as np
@@ -10,7 +11,9 @@ from gymnasium import spaces
 from PIL import Image
 
 from growrl.agents.environments import make_environment
+from growrl.agents.episodes import EpisodeStream
 from growrl.agents.recording import record_episode
+from growrl.agents.seeds import EpisodeSeeds
 from growrl.cli import main
 from growrl.errors import GrowrlError
 
@@ -206,3 +209,16 @@ def test_a_loosely_typed_environment_trains_as_its_exact_twin_does(make, tmp_pat
     for name in ("episodes.csv", "policy.safetensors"):
         exact, loose = ((tmp_path / run / name).read_bytes() for run in ("Cues", "LooseCues"))
         assert exact == loose
+
+
+def test_fractions_in_a_box_of_wide_integers_are_kept(make):
+    env = make(space=spaces.Box(0, 9, (3,), np.int64), observation=np.array([0.5, 1, 2]))
+    assert env.reset(seed=0)[0].tolist() == [0.5, 1, 2]
+
+
+def test_an_episode_that_release_1_stored_in_an_undeclared_dtype_is_restored(make):
+    wide = np.array([0.1, 0.2, 0.3])
+    stream = EpisodeStream(make(observation=wide), EpisodeSeeds(0, "training"))
+    stream.load_state_dict(stream.state_dict() | {"observation": zlib.crc32(wide.tobytes())})
+    with pytest.raises(GrowrlError, match="did not repeat"):
+        stream.load_state_dict(stream.state_dict() | {"observation": 0})

@@ -13,6 +13,7 @@ _PROTOCOL: dict[str, Callable[[Result], object]] = {
     "test episodes": lambda result: result.summary.test_episodes,
     "episode limit": lambda result: result.settings.get("episode_limit") or "the default",
     "frame skip": lambda result: result.settings.get("frame_skip", 1),
+    "preprocessing": lambda result: result.settings.get("preprocessing", "release-1"),
     "growrl version": lambda result: result.summary.versions.get("growrl"),
     "MinAtar version": lambda result: result.summary.versions.get("minatar"),
     "Gymnasium version": lambda result: result.summary.versions.get("gymnasium"),

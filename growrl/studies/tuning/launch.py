@@ -14,6 +14,7 @@ from growrl.studies.arms import checked_arm
 from growrl.studies.design import Treatment, dense_treatment
 from growrl.studies.folder import StudyFolder
 from growrl.studies.intervals import pareto_front
+from growrl.studies.jobs import slug
 from growrl.studies.launch import Execution, running
 from growrl.studies.runner import Runner
 from growrl.studies.sweep import Sweep
@@ -42,7 +43,8 @@ def tune(
         storage: An Optuna storage URL, in place of the file's.
     """
     source, execution = as_path(study), Execution(workers=workers, cluster=cluster)
-    search, folder = Search(source, local=cluster is None), StudyFolder.of(source, out)
+    folder = StudyFolder.of(source, out)
+    search = Search(source, folder, local=cluster is None)
     options = search.spec.tune.replace(storage=storage or search.spec.tune.storage)
     if pruner and not options.stops_early:
         raise GrowrlError(
@@ -101,7 +103,7 @@ def _write_settings(search: Search, folder: StudyFolder, winners: list[Treatment
     for winner in winners:
         for game in search.spec.games:
             job = search.design.job(winner, game, search.spec.fresh_seeds[0])
-            name = f"{winner.name.replace(' ', '-')}-{job.key.rpartition('-seed')[0]}.toml"
+            name = f"{winner.name.replace(' ', '-')}-{slug(game)}.toml"
             comment = f"The settings of {winner.name}, for: growrl train --config {name}"
             if job.parent:
                 comment += (
@@ -109,6 +111,7 @@ def _write_settings(search: Search, folder: StudyFolder, winners: list[Treatment
                     f"To run it so,\nadd a folder that stops there: --from ../runs/{job.parent.key}"
                 )
             layers = search.design.layers(winner, game)
+            layers["preprocessing"] = job.settings.preprocessing
             write_atomically(folder.winners / name, dump_settings(layers, comment).encode())
 
 

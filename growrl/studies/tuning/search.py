@@ -12,6 +12,7 @@ from optuna.trial import TrialState
 
 from growrl.errors import GrowrlError, StoppedError, within
 from growrl.studies.design import Design
+from growrl.studies.folder import StudyFolder
 from growrl.studies.intervals import relative
 from growrl.studies.records import Manifest, Tuning
 from growrl.studies.report.wording import span
@@ -27,10 +28,10 @@ _LOOK_SECONDS = 1.0
 class Search:
     """Making one checks the whole tuning file `source`, and writes nothing."""
 
-    def __init__(self, source: Path, *, local: bool = True) -> None:
+    def __init__(self, source: Path, folder: StudyFolder, *, local: bool = True) -> None:
         self.spec = spec = read_tuning(source)
         with within(source):
-            self.design = Design(spec, [spec.branch_at], local=local)
+            self.design = Design(spec, [spec.branch_at], folder, local)
             self.space = Space(spec, self.design)
         self.cells = [(game, seed) for seed in spec.seeds for game in spec.games]
         self.frames = sum(len(self.design.job(self.space.default, *c).frames) for c in self.cells)
