@@ -3,6 +3,8 @@
 import errno
 import os
 import sys
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from growrl.errors import GrowrlError
@@ -40,6 +42,13 @@ def check_output(out: Path, suffixes: tuple[str, ...], overwrite: bool) -> str:
     return out.suffix.lower()
 
 
+def is_full_disk(error: BaseException | None) -> bool:
+    """Whether `error` comes from a full disk or a quota, itself or through its causes."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return True
+    return error is not None and is_full_disk(error.__cause__)
+
+
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Replace `path` with `data` in one step, creating its folder. Raises `OSError` on failure."""
     path = Path(path)
@@ -58,3 +67,50 @@ def write_atomically(path: PathLike, data: bytes) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+class OwnFiles:
+    """Files that a command writes anew each time, in a folder where people may keep theirs too.
+
+    A hidden list of checksums tells what growrl wrote from what someone else has written or
+    edited. Release 1 kept no list, so without one `unlisted` says whether a file is growrl's.
+    """
+
+    def __init__(self, folder: Path, kind: str, unlisted: Callable[[Path], bool]) -> None:
+        self._folder, self._list, self._unlisted = folder, folder / f".growrl-{kind}", unlisted
+
+    def foreign(self, files: Mapping[str, bytes]) -> list[Path]:
+        """What writing `files`, given by name, would destroy of other people's work."""
+        paths = (self._folder / name for name in files)
+        present = (path for path in paths if path.exists() and not self._owns(path))
+        return [path for path in present if path.read_bytes() != files[path.name]]
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        """Write `files`, and delete what is left of growrl's earlier ones."""
+        earlier = {p.name: p.read_bytes() for p in self._folder.glob("*") if self._owns(p)}
+        # The same bytes in a file of someone else's do not make it ours.
+        theirs = {name for name in files.keys() - earlier if self._holds(name, files[name])}
+        new = {name: data for name, data in files.items() if name not in theirs}
+        self._record(*earlier.items(), *new.items())  # so that a stop half way disowns neither
+        for name, data in new.items():
+            write_atomically(self._folder / name, data)
+        for name in earlier.keys() - files:
+            (self._folder / name).unlink()
+        self._record(*new.items())
+
+    def _holds(self, name: str, data: bytes) -> bool:
+        return (self._folder / name).is_file() and (self._folder / name).read_bytes() == data
+
+    def _owns(self, path: Path) -> bool:
+        if not self._list.exists():
+            return path.is_file() and self._unlisted(path)
+        listed = self._list.read_text(errors="replace").split()
+        sums = [entry for entry in listed if entry.startswith(f"{path.name}:")]
+        return bool(sums) and path.is_file() and _entry(path.name, path.read_bytes()) in sums
+
+    def _record(self, *files: tuple[str, bytes]) -> None:
+        write_atomically(self._list, "".join(f"{_entry(*file)}\n" for file in files).encode())
+
+
+def _entry(name: str, data: bytes) -> str:
+    return f"{name}:{zlib.crc32(data):08x}"

@@ -26,7 +26,9 @@ def make_streams(
     attribute `saved` of each environment reads and restores its place in mid-episode.
     """
     makers = [partial(_StreamEnv, make, seeds, index, count) for index in range(count)]
-    kind = AsyncVectorEnv if subprocesses else SyncVectorEnv
+    # A daemon, such as a Dask worker, may start no process. The results are the same without.
+    apart = subprocesses and not multiprocessing.current_process().daemon
+    kind = AsyncVectorEnv if apart else SyncVectorEnv
     return kind(makers, autoreset_mode=AutoresetMode.SAME_STEP)
 
 

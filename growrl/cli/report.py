@@ -13,12 +13,14 @@ def configure(parser: Parser) -> None:
     add("folders", nargs="+", type=as_path, metavar="DIR", help="study folders, to be merged")
     add("-o", "--out", type=as_path, metavar="DIR", help="where to write (default: DIR/report)")
     add("--baseline", metavar="ARM", help="the arm that ratios refer to (default: the study's)")
+    add("--overwrite", action="store_true", help="also replace files that no report wrote")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from growrl.studies.report import publish
 
-    report = publish.report(*arguments.folders, out=arguments.out, baseline=arguments.baseline)
+    options = dict(vars(arguments))
+    report = publish.report(*options.pop("folders"), **options)
     if report.headline.rows:
         print(printable(f"Test return relative to {report.baseline}, with 95% intervals:"))
         print_table(report.headline.header, report.headline.rows)

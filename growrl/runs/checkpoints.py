@@ -1,5 +1,6 @@
 """What a run's checkpoints hold: writing one, finding the newest whole one, and restoring it."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -78,6 +79,18 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
+def damaged_checkpoints(folder: RunFolder) -> list[Path]:
+    """The checkpoints that are newer than the newest whole one."""
+    damaged = []
+    for path in reversed(folder.checkpoints().values()):
+        try:
+            load_checkpoint(path)
+            break
+        except DamagedFileError:
+            damaged.append(path)
+    return damaged
+
+
 def load_newest(folder: RunFolder, notice: Callable[[str], None]) -> dict[str, Any]:
     """The newest whole checkpoint. `notice` hears of each damaged one that is passed over."""
     folder.require_run()
@@ -88,5 +101,5 @@ def load_newest(folder: RunFolder, notice: Callable[[str], None]) -> dict[str, A
             notice(f"{path} is damaged. Falling back to the checkpoint before it.")
     raise GrowrlError(
         f"Every checkpoint in {folder.checkpoint} is damaged. Restore one from a backup, or start "
-        f"again with: growrl train --config '{folder.config}'"
+        f"again with: growrl train --config {shlex.quote(str(folder.config))}"
     )

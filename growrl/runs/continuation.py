@@ -8,7 +8,7 @@ from growrl.plugins import with_objects
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import merge, resolve
 from growrl.runs.settings import Settings
-from growrl.runs.toml_files import read_settings
+from growrl.runs.toml_files import dump_settings, read_settings
 
 # These say where and for how long a run goes on, not what it does.
 _FREE_ON_RESUME = (
@@ -33,10 +33,17 @@ def stored_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Sett
 
 
 def resumed_settings(
-    folder: RunFolder, stored: Mapping[str, Any], frame: int, changes: Mapping[str, Any]
+    folder: RunFolder,
+    stored: Mapping[str, Any],
+    frame: int,
+    changes: Mapping[str, Any],
+    notice: Callable[[str], None],
 ) -> Settings:
     """The settings with which the run in `folder` goes on from its checkpoint of `frame`."""
     saved = recorded = stored_settings(stored, changes)
+    if folder.config.exists() and _is_cut_short(folder.config.read_bytes(), stored):
+        notice(f"{folder.config} is damaged. Writing it again from the checkpoint.")
+        folder.config.unlink()
     # config.toml is newer than the checkpoint when an extended run has not yet saved again.
     if folder.config.exists():
         values = read_settings(folder.config)
@@ -47,6 +54,13 @@ def resumed_settings(
         cause = f"the run is at frame {frame:,}, and this is the total."
         raise SettingError("frames", cause, "Give at least that.")
     return settings
+
+
+def _is_cut_short(config: bytes, stored: Mapping[str, Any]) -> bool:
+    """Whether a crash or a broken copy has left `config`, and no edit of the user's."""
+    whole = dump_settings(stored, "").encode().rstrip()
+    body = config.partition(b"\n")[2].rstrip() if config.startswith(b"#") else config
+    return not config.strip(b"\0") or (body != whole and whole.startswith(body.rstrip(b"\0")))
 
 
 def _unchanged(saved: Settings, settings: Settings) -> Settings:

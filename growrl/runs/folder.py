@@ -16,7 +16,7 @@ from growrl.files import PathLike, as_path, write_atomically
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import dump_settings
 
-_LOGS = ("episodes", "validations", "events", "tensorboard")
+_LOGS = ("episodes", "validations", "events")
 
 
 class RunFolder:
@@ -34,6 +34,7 @@ class RunFolder:
         self.policy = path / "policy.safetensors"
         self.checkpoint = path / "checkpoint"
         self.logs: dict[str, Path] = {name: getattr(self, name) for name in _LOGS}
+        self._lock = path / ".lock"
         self.resuming = f"growrl train --resume {shlex.quote(str(path))}"
 
     def checkpoints(self) -> dict[int, Path]:
@@ -47,20 +48,16 @@ class RunFolder:
     def checkpoint_at(self, frame: int) -> Path:
         return self.checkpoint / f"frame-{frame:09d}.safetensors"
 
+    def event_files(self) -> list[Path]:
+        """TensorBoard's files, in the order in which they were begun and are read."""
+        later = self.tensorboard.parent.glob(f"{self.tensorboard.name}*")
+        return sorted(path for path in later if re.fullmatch(r"\.(growrl|\d+)", path.suffix))
+
     def contents(self) -> list[Path]:
         """What exists here under a name that a run writes."""
         files = [self.config, self.summary, self.curves, self.policy, *self.logs.values()]
-        return [path for path in files if path.exists()] + list(self.checkpoints().values())
-
-    def holds_results(self) -> bool:
-        """Whether a new run would replace anything but the stubs of one that never got going."""
-        logs = {self.episodes: 1, self.validations: 1, self.events: 1}  # the lines of a stub
-        return any(
-            path.read_bytes().count(b"\n") > logs[path]
-            if path in logs
-            else path != self.tensorboard
-            for path in self.contents()
-        )
+        files += [*self.event_files(), *self.checkpoints().values()]
+        return [path for path in files if path.exists()]
 
     def clear(self) -> None:
         """Delete the run, and leave the user's other files."""
@@ -82,7 +79,9 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder and be its only writer. The system frees a dead process's lock."""
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self._lock, blocking=False)
+        if self._lock.is_file() and self._lock.stat().st_size:  # locking would empty it
+            raise GrowrlError(f"{self._lock} is not growrl's. Move it away, or use another folder.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -97,7 +96,8 @@ class RunFolder:
         try:
             for folder in (self.path, self.checkpoint):
                 for leftover in folder.glob(".*.partial"):
-                    leftover.unlink()
+                    if re.fullmatch(r"\.[\w-]+\.[a-z]+\.\d+\.partial", leftover.name):
+                        leftover.unlink()
             yield
         finally:
             lock.release()

@@ -3,7 +3,6 @@
 Each checks everything that it can before it writes a file.
 """
 
-import errno
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -14,12 +13,20 @@ from growrl import surgery
 from growrl.agents.agent import DivergedError
 from growrl.agents.layers import as_policy
 from growrl.errors import GrowrlError, PluginError, SettingError, StoppedByPluginError, StoppedError
+from growrl.files import is_full_disk
+from growrl.format.policy import read_policy
 from growrl.plugins import name_of
 from growrl.runs.assembly import assemble, isolated_torch
-from growrl.runs.checkpoints import RunCounters, load_checkpoint, load_newest, restore
+from growrl.runs.checkpoints import (
+    RunCounters,
+    damaged_checkpoints,
+    load_checkpoint,
+    load_newest,
+    restore,
+)
 from growrl.runs.continuation import branched_settings, resumed_settings, stored_settings
 from growrl.runs.folder import RunFolder
-from growrl.runs.logs import rewind_logs
+from growrl.runs.logs import begin_event_file, rewind_logs
 from growrl.runs.observer import Observer
 from growrl.runs.recipes import merge
 from growrl.runs.run import Run, budget_flag
@@ -53,10 +60,11 @@ def resume(
     with folder.locked(), _explained(folder):
         state = load_newest(folder, observer.notice)
         frame = state["tally"]["frame"]
-        settings = resumed_settings(folder, state["settings"], frame, merge(changes or {}))
+        changes = merge(changes or {})
+        settings = resumed_settings(folder, state["settings"], frame, changes, observer.notice)
         summary = folder.read_summary()
         ended = all(getattr(settings, key) == state["settings"][key] for key in _BUDGETS)
-        if summary and ended and summary.get("frames") == frame and folder.policy.exists():
+        if summary and ended and summary.get("frames") == frame and _whole(folder, observer):
             flag = budget_flag(settings, summary["episodes"])
             observer.notice(f"This run has finished. To extend it, add {flag} with a new total.")
             return summary
@@ -67,7 +75,10 @@ def resume(
                 cause = f"the run has played {played:,}, and this is the total."
                 raise SettingError("episodes", cause, "Give at least that.")
             folder.summary.unlink(missing_ok=True)
-            rewind_logs(folder, state["logs"], folder, observer)
+            for later, path in folder.checkpoints().items():
+                if later > frame:  # damaged, and it would take a whole one's place when they thin
+                    path.unlink()
+            rewind_logs(folder, state["logs"], frame, folder, observer)
             del state
             return Run(settings, parts, counters, folder, observer).finish()
 
@@ -99,24 +110,43 @@ def branch(
         counters = restore(parts, state, settings, new_plan=True)
         counters.branched_at = frame
         with _claimed(folder, overwrite):
-            rewind_logs(origin, state["logs"], folder, observer)
+            rewind_logs(origin, state["logs"], frame, folder, observer)
             del state
             reason = f"strategy {settings.strategy} takes over from {inherited.strategy}"
             opening = {"kind": "branch", "reason": reason}
             return Run(settings, parts, counters, folder, observer).finish(opening)
 
 
+def _whole(folder: RunFolder, observer: Observer) -> bool:
+    """Whether a finished run still has what its last checkpoint could give it again."""
+    try:
+        read_policy(folder.policy)
+    except GrowrlError:
+        if folder.policy.exists():
+            observer.notice(f"{folder.policy} is damaged. Writing it again from the checkpoint.")
+        return False
+    return folder.config.exists()
+
+
 @contextmanager
 def _claimed(folder: RunFolder, overwrite: bool) -> Iterator[None]:
-    """Lock `folder` for a new run."""
+    """Lock `folder` for a new run. One that never reaches a checkpoint leaves no file behind."""
     with folder.locked(), _explained(folder):
-        if not overwrite and folder.holds_results():
-            raise GrowrlError(
-                f"{folder.path} already holds a run, or files that a run would replace. Go on with "
-                "--resume, give another --out, or replace it with --overwrite."
-            )
+        if not overwrite and (taken := [path for path in folder.contents() if path.stat().st_size]):
+            if folder.checkpoints():
+                cause = f"{folder.path} already holds a run. Go on with --resume, give"
+            else:
+                cause = f"A run would replace {taken[0]}. Give"
+            raise GrowrlError(f"{cause} another --out, or replace it with --overwrite.")
+        watched = folder.event_files()
         folder.clear()
-        yield
+        try:
+            if watched:
+                begin_event_file(folder, 0)
+            yield
+        finally:
+            if not folder.checkpoints():
+                folder.clear()
 
 
 @contextmanager
@@ -136,7 +166,7 @@ def _explained(folder: RunFolder) -> Iterator[None]:
             f"growrl train --from {path} --learning-rate RATE"
         ) from None
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = is_full_disk(error)
         cause = "The disk is full" if full else f"{error.filename or folder.path} failed"
         then = f"run: {again}" if folder.checkpoints() else "repeat the command."
         raise StoppedError(
@@ -146,5 +176,6 @@ def _explained(folder: RunFolder) -> Iterator[None]:
 
 
 def _intact(folder: RunFolder) -> str:
-    frames = list(folder.checkpoints())
+    damaged = damaged_checkpoints(folder)
+    frames = [frame for frame, path in folder.checkpoints().items() if path not in damaged]
     return f"The checkpoint of frame {frames[-1]:,} is intact." if frames else "Nothing was saved."

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from growrl.errors import DamagedFileError, GrowrlError
-from growrl.files import PathLike, as_path, write_atomically
+from growrl.files import OwnFiles, PathLike, as_path, write_atomically
 from growrl.runs.folder import RunFolder
 from growrl.studies.jobs import Job, agrees, slug
 from growrl.studies.records import Manifest, Result, read_record
@@ -31,6 +30,9 @@ class StudyFolder:
         self.owner = path / ".owner"
         self.winners = path / "winners"
         self.report = path / "report"
+        self._copy = OwnFiles(
+            path, "study", lambda file: file == self.source and self.manifest.exists()
+        )
 
     @classmethod
     def of(cls, source: Path, out: PathLike | None) -> Self:
@@ -63,10 +65,19 @@ class StudyFolder:
     def done(self, job: Job) -> bool:
         return self.frame(job) == job.stop_at if job.stop_at else self.result(job) is not None
 
+    def drop_damaged(self, job: Job) -> list[Path]:
+        """Delete the damaged checkpoints of `job` that are newer than any whole one."""
+        from growrl.runs.checkpoints import damaged_checkpoints
+
+        damaged = damaged_checkpoints(self.run(job)) if self._holds(job) else []
+        for path in damaged:
+            path.unlink()
+        return damaged
+
     def prepare(self, job: Job) -> None:
         """Make the run folder of `job`, emptied if it was begun under other settings."""
         if not self._holds(job):
-            shutil.rmtree(self.run(job).path, ignore_errors=True)
+            self.run(job).clear()
             write_atomically(self._identity(job), json.dumps(job.identity).encode())
 
     def stored_defaults(self, game: str) -> dict[str, Any]:
@@ -97,20 +108,27 @@ class StudyFolder:
         """Be the folder's only writer, on behalf of the study file `source`."""
         if RunFolder(self.path).config.exists() and RunFolder(self.path).checkpoints():
             raise GrowrlError(f"{self.path} holds a single run. Give the study another --out.")
-        ours = self.manifest.exists() or self.owner.exists()
-        if self.source.exists() and not ours and self.source.read_bytes() != source.read_bytes():
-            raise GrowrlError(f"{self.source} is another file. Give the study another --out.")
+        if self._copy.foreign({self.source.name: source.read_bytes()}):
+            raise GrowrlError(
+                f"{self.source} is another file, and the study keeps its own under that name. "
+                "Move it away, or give another --out."
+            )
         with RunFolder(self.path).locked():
             if not (self.path / ".gitignore").exists():
                 write_atomically(self.path / ".gitignore", _IGNORED)
             yield
 
     def require_kind(self, *, tuning: bool) -> Manifest | None:
-        """The manifest so far. Refuses to write over a newer format, or another kind of study."""
+        """The manifest so far. Refuses to write over anything but this kind of study's."""
         try:
             manifest = read_record(self.manifest, Manifest)
-        except (FileNotFoundError, NotADirectoryError, DamagedFileError):
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        except DamagedFileError:
+            if self._has_traces():
+                return None
+            fix = "Move it away, or give another --out."
+            raise GrowrlError(f"{self.manifest} is not the record of a study. {fix}") from None
         if tuning != (manifest.tuning is not None):
             kind = "a sweep" if tuning else "a tuning study"
             raise GrowrlError(f"{self.path} holds {kind}. Give this one another --out.")
@@ -118,8 +136,11 @@ class StudyFolder:
 
     def keep_source(self, source: Path) -> None:
         """Copy the study file into the folder, once nothing can refuse it any more."""
-        if source.resolve() != self.source.resolve():
-            write_atomically(self.source, source.read_bytes())
+        self._copy.write({self.source.name: source.read_bytes()})
+
+    def _has_traces(self) -> bool:
+        traces = (".growrl-study", self.owner.name, "results/*-seed*.json", "runs/*/identity.json")
+        return any(any(self.path.glob(trace)) for trace in traces)
 
     def _identity(self, job: Job) -> Path:
         return self.run(job).path / "identity.json"
@@ -144,4 +165,10 @@ def unpack(files: dict[str, bytes], run: RunFolder) -> None:
     for name, data in files.items():
         if not re.fullmatch(r"(\w+/)?\w[\w.-]*", name):
             raise GrowrlError(f"A worker sent {name!r}, which is no file of a run.")
-        write_atomically(run.path / name, data)
+        path = run.path / name
+        # A TensorBoard that has read an event file follows it only while it is appended to.
+        if path in run.event_files() and data.startswith(held := path.read_bytes()):
+            with path.open("ab") as file:
+                file.write(data[len(held) :])
+        else:
+            write_atomically(path, data)

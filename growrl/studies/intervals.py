@@ -1,7 +1,7 @@
 """Estimates and 95% intervals from a few seeds. The seed is the unit, never the episode."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtr, stdtrit
 
 Floats = NDArray[np.float64]
+Dice = np.random.Generator | None
 
 RESAMPLES = 4000
 UNBOUNDED = 1e9  # stands in for a return relative to zero, and still sorts and averages
 _FEWEST_DEGREES = 4  # a bootstrap of less knows too few values to place a tail
 _CHUNK = 2_000_000
+# The most runs that an unpaired run is set against: in the estimate, and in its resamples. More
+# would cost time by the square of the seeds, and change next to nothing.
+_PARTNERS, _RESAMPLED_PARTNERS = 1000, 20
 
 
 class Estimate(NamedTuple):
@@ -88,23 +92,13 @@ def across_games(samples: Sequence[Sample], seed: int = 0) -> tuple[Estimate, Es
     A paired game gives one ratio a seed, and any other one for every two runs. Games weigh the
     same. The intervals come from resampling seeds within each game.
     """
-    ratios = np.concatenate([_ratios(sample) for sample in samples])
-    order = np.argsort(ratios)
-    ratios = ratios[order]
-    wins = (ratios > 1) + 0.5 * (ratios == 1)
-
-    def measure(generator: np.random.Generator | None, rows: int) -> Floats:
-        parts = [_weights(sample, generator, rows) for sample in samples]
-        weights = np.concatenate(parts, axis=1)[:, order] / len(samples)
-        middle = np.diff(np.clip(weights.cumsum(axis=1), 0.25, 0.75), axis=1, prepend=0.25)
-        middle[middle < 1e-12] = 0  # rounding must give no weight to an unbounded ratio
-        return np.stack([2 * middle @ ratios, weights @ wins]).round(12)
-
-    values = measure(None, 1)[:, 0]
+    values = _measures(samples, _PARTNERS)(None, 1)[:, 0]
     degrees = sum(sample.seeds - 1 for sample in samples)
     if degrees < _FEWEST_DEGREES or any(sample.seeds < 2 for sample in samples):
         return Estimate(float(values[0])), Estimate(float(values[1]))
-    generator, rows = np.random.default_rng(seed), min(max(1, _CHUNK // len(ratios)), RESAMPLES)
+    pairs = sum(len(_pairs(sample, _RESAMPLED_PARTNERS)[0]) for sample in samples)
+    generator, rows = np.random.default_rng(seed), min(max(1, _CHUNK // pairs), RESAMPLES)
+    measure = _measures(samples, _RESAMPLED_PARTNERS)
     draws = np.concatenate([measure(generator, rows) for _ in range(RESAMPLES // rows)], axis=1)
     # Plain 2.5% tails take the spread as known. These are as much further out as t is than z.
     tail = float(ndtr(-_critical(degrees)))
@@ -138,22 +132,45 @@ def _surest(share: float, runs: float) -> float:
     return share and share * float(0.025 ** (1 / (share * runs)))
 
 
-def _ratios(sample: Sample) -> Floats:
-    returns = sample.returns if sample.paired else sample.returns[:, None]
-    return relative(returns, sample.reference).ravel()
-
-
-def _weights(sample: Sample, generator: np.random.Generator | None, rows: int) -> Floats:
-    """(rows, ratios): each ratio's weight in a resample, or in the sample itself."""
-
-    def shares(count: int) -> Floats:
-        even = np.full(count, 1 / count)
-        if generator is None:
-            return even[None]
-        # Drawing all n would understate the variance by (n - 1) / n, a fifth at five seeds.
-        return generator.multinomial(count - 1, even, rows) / (count - 1)
-
-    own = shares(len(sample.returns))
+def _pairs(sample: Sample, partners: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The places of the runs to compare. Each run has an equal part in them."""
+    own, others = len(sample.returns), len(sample.reference)
     if sample.paired:
-        return own
-    return (own[:, :, None] * shares(len(sample.reference))[:, None, :]).reshape(rows, -1)
+        return np.arange(own), np.arange(own)
+    if sample.seeds <= partners:
+        return np.divmod(np.arange(own * others), others)
+    longer, shift = np.divmod(np.arange(max(own, others) * partners), partners)
+    shorter = (longer * sample.seeds // max(own, others) + shift) % sample.seeds
+    return (longer, shorter) if own >= others else (shorter, longer)
+
+
+def _measures(samples: Sequence[Sample], partners: int) -> Callable[[Dice, int], Floats]:
+    """A function for the mean and the probability, (2, rows), of resamples or of the sample."""
+    games = [(sample, *_pairs(sample, partners)) for sample in samples]
+    ratios = np.concatenate([relative(s.returns[i], s.reference[j]) for s, i, j in games])
+    order = np.argsort(ratios)
+    ratios = ratios[order]
+    wins = (ratios > 1) + 0.5 * (ratios == 1)
+
+    def measure(generator: Dice, rows: int) -> Floats:
+        parts = []
+        for sample, own, others in games:
+            part = _shares(len(sample.returns), generator, rows)[:, own]
+            if not sample.paired:
+                part *= _shares(len(sample.reference), generator, rows)[:, others]
+            parts.append(part / part.sum(axis=1, keepdims=True))
+        weights = np.concatenate(parts, axis=1)[:, order] / len(samples)
+        middle = np.diff(np.clip(weights.cumsum(axis=1), 0.25, 0.75), axis=1, prepend=0.25)
+        middle[middle < 1e-12] = 0  # rounding must give no weight to an unbounded ratio
+        return np.stack([2 * middle @ ratios, weights @ wins]).round(12)
+
+    return measure
+
+
+def _shares(count: int, generator: Dice, rows: int) -> Floats:
+    """(rows, count): each run's weight in a resample, or in the sample itself."""
+    even = np.full(count, 1 / count)
+    if generator is None:
+        return even[None]
+    # Drawing all n would understate the variance by (n - 1) / n, a fifth at five seeds.
+    return generator.multinomial(count - 1, even, rows) / (count - 1)

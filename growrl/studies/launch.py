@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from growrl.errors import StoppedError
-from growrl.files import PathLike, as_path
+from growrl.files import PathLike, as_path, is_full_disk
 from growrl.options import Count, Options
 from growrl.runs.display import Display
 from growrl.studies.folder import StudyFolder
@@ -78,10 +78,18 @@ def running(
         from growrl.studies.cluster import ClusterWorkers
 
         workers = ClusterWorkers(str(execution.cluster), execution.workers)
-    with closing(workers), folder.claimed(source), Display(progress) as display:
-        display.say(f"Folder: {folder.path}")
-        runner = Runner(folder, workers, display)
-        yield runner
+    try:
+        with closing(workers), folder.claimed(source), Display(progress) as display:
+            display.say(f"Folder: {folder.path}")
+            runner = Runner(folder, workers, display)
+            yield runner
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        raise StoppedError(
+            f"The disk is full ({error.strerror}). Finished runs and checkpoints are kept. Free "
+            "some space, then run the same command."
+        ) from error
     manifest = runner.manifest
     failed, say = [entry for entry in manifest.runs if entry.error], display.say
     finished = len(manifest.runs) - len(failed)

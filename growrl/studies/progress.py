@@ -37,6 +37,7 @@ class StudyProgress:
     def forget(self, job: Job) -> None:
         if job.key not in self.failed:
             self.left.pop(job.key, None)
+            self.done.discard(job.key)
 
     def reach(self, job: Job, frame: int) -> None:
         left = min(self.left[job.key], job.frames.stop - frame)

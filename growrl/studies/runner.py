@@ -1,9 +1,11 @@
 """Getting jobs done: each once, after its trunk, on whichever worker is free."""
 
 import asyncio
+import errno
 import heapq
 import itertools
 import math
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +53,8 @@ class Runner:
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = {}
         self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._sound: set[str] = set()
+        self._fault: OSError | None = None
         self._arrivals = itertools.count()
 
     def drive(self, main: Callable[[], Coroutine[Any, Any, Value]]) -> Value:
@@ -78,6 +82,8 @@ class Runner:
         write_record(self.folder.manifest, manifest)
 
     def check_stop(self) -> None:
+        if self._fault:
+            raise self._fault
         if self.stopping.is_set():
             raise InterruptedWorkError("Stopped, with checkpoints. Run the same command to go on.")
 
@@ -94,6 +100,7 @@ class Runner:
         async with self._turns.setdefault(job.key, asyncio.Lock()):
             if job.key in self.progress.failed:
                 raise RunFailedError(self.progress.failed[job.key])
+            self._drop_damaged(job)
             self.progress.expect(job)
             if job.key in self.progress.done:
                 return
@@ -103,12 +110,25 @@ class Runner:
                 self.progress.close(job, str(error))
                 self.observer.say(f"FAILED {job.label}: {error}")
                 raise
+            except OSError as error:  # the folder cannot be written, so no other job can go on
+                self._fault = self._fault or error
+                self.stopping.set()
+                raise
 
     def discard(self, job: Job) -> None:
         """Give up a paused job, and free its disk space."""
         in_use = self._turns.setdefault(job.key, asyncio.Lock()).locked()
         if job.disposable and not in_use and job.key not in self.progress.done:
             self.folder.run(job).thin_checkpoints(keep=0)
+            self.progress.forget(job)
+
+    def _drop_damaged(self, job: Job) -> None:
+        """Once for each job. What it has lost is then played again, like any frames not played."""
+        if job.key in self._sound or (not job.stop_at and self.folder.done(job)):
+            return
+        self._sound.add(job.key)
+        for path in self.folder.drop_damaged(job):
+            self.observer.notice(f"{path} is damaged. {job.label} plays its frames again.")
             self.progress.forget(job)
 
     async def _advance(self, job: Job, until: int | None) -> None:
@@ -165,12 +185,15 @@ class Runner:
         if job.parent:
             checkpoint = self.folder.run(job.parent).checkpoint_at(job.frames.start).absolute()
         elif job.origin and not run.checkpoints():
+            run.clear()
             unpack(pack(self.folder.run(job.origin)), run)
         settings, changes = job.settings.model_dump(mode="json"), dict(job.changes or {})
         return RunRequest(settings, run.path.absolute(), checkpoint, changes, until)
 
     def _conclude(self, job: Job, outcome: Outcome) -> Result:
         run = self.folder.run(job)
+        if outcome.full_disk:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if outcome.findings is None:
             if outcome.details is None:
                 raise RunFailedError(outcome.error)

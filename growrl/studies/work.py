@@ -14,7 +14,7 @@ import numpy as np
 from growrl.agents.evaluation import evaluate
 from growrl.agents.seeds import JUDGING_EPISODE, EpisodeSeeds
 from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError, UnusedSettingWarning
-from growrl.files import search_working_folder
+from growrl.files import is_full_disk, search_working_folder
 from growrl.format.policy import read_policy
 from growrl.plugins import label
 from growrl.runs.folder import RunFolder
@@ -48,6 +48,8 @@ class Outcome:
     findings: dict[str, Any] | None = None
     error: str | None = None
     details: str | None = None
+    full_disk: bool = False
+    """The error is no fault of the run's, and would befall every other."""
 
 
 class _Watcher(Observer):
@@ -76,7 +78,8 @@ def perform(task: RunRequest, pause_at: Callable[[int], bool]) -> Outcome:
         message = str(error) if ours else f"{type(error).__name__}: {error}".partition("\n")[0]
         details = traceback.format_exc() if error.__cause__ or not ours else None
         # The message goes into study.json, whose paths must start at the study folder.
-        return Outcome(None, message.replace(f"{task.out.parents[1]}{os.sep}", ""), details)
+        message = message.replace(f"{task.out.parents[1]}{os.sep}", "")
+        return Outcome(None, message, details, is_full_disk(error))
 
 
 def _train(task: RunRequest, watcher: Observer) -> dict[str, Any]:

@@ -4,11 +4,19 @@ import base64
 import html
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
 PAGE = "report.html"
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_HEAD = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+"""
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
        max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
@@ -61,14 +69,13 @@ class Document:
         for file, png in self._pictures.items():
             data = base64.b64encode(png).decode()
             body = body.replace(f'<img src="{file}"', f'<img src="data:image/png;base64,{data}"')
-        policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-        page = (
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-            f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-            f"<title>{html.escape(self._title)}</title>\n<style>{_STYLE}</style>\n{body}</html>\n"
-        )
+        title = f"<title>{html.escape(self._title)}</title>"
+        page = f"{_HEAD}{title}\n<style>{_STYLE}</style>\n{body}</html>\n"
         return {PAGE: page.encode(), "report.md": markdown.encode(), **self._pictures}
+
+
+def is_report(page: Path) -> bool:
+    return page.is_file() and page.read_bytes().startswith(_HEAD.encode())
 
 
 def _literal(text: str) -> str:

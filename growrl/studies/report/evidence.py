@@ -41,7 +41,8 @@ class Evidence:
         return [g for g in self.games if (arm, g) in self.results and (other, g) in self.results]
 
     def unfinished(self) -> list[Entry]:
-        return [e for e in self.entries.values() if e.seed not in self.runs(e.arm, e.game)]
+        entries = self.entries.values()
+        return [e for e in entries if e.seed not in self.results.get((e.arm, e.game), {})]
 
 
 def gather(paths: Sequence[Path], baseline: str | None = None) -> Evidence:

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from growrl.errors import GrowrlError
-from growrl.files import PathLike, as_path, write_atomically
+from growrl.files import OwnFiles, PathLike, as_path
 from growrl.studies.folder import StudyFolder
 from growrl.studies.report import drawing, sections
 from growrl.studies.report.cautions import cautions
 from growrl.studies.report.comparisons import Comparisons, compare_all
-from growrl.studies.report.document import PAGE, Document, Table
+from growrl.studies.report.document import PAGE, Document, Table, is_report
 from growrl.studies.report.evidence import gather
 from growrl.studies.report.sheets import sheets
 from growrl.studies.report.trials import write_trials
@@ -26,13 +26,18 @@ class Report:
 
 
 def report(
-    folder: PathLike, *more: PathLike, out: PathLike | None = None, baseline: str | None = None
+    folder: PathLike,
+    *more: PathLike,
+    out: PathLike | None = None,
+    baseline: str | None = None,
+    overwrite: bool = False,
 ) -> Report:
     """Compare the arms of one or more study folders. It reads their study.json and results/.
 
     Args:
         out: Where to write (default: report/ in the one folder).
         baseline: The arm that ratios refer to (default: the study's).
+        overwrite: Also replace files that no earlier report wrote, or that were edited since.
     """
     if out is None and more:
         raise GrowrlError("A report on several folders belongs in none of them. Give --out DIR.")
@@ -53,10 +58,12 @@ def report(
         document.heading("Method")
         document.text(*sections.METHOD)
     files = document.files() | sheets(evidence, comparisons)
-    taken = [name for name in files if (out / name).exists()]
-    if taken and PAGE not in taken:
-        raise GrowrlError(f"{out / taken[0]} is no part of a report. Give another --out.")
-    for name, data in files.items():
-        write_atomically(out / name, data)
+    own = OwnFiles(out, "report", lambda path: path.name in files and is_report(out / PAGE))
+    if not overwrite and (foreign := own.foreign(files)):
+        raise GrowrlError(
+            f"{foreign[0]} is no part of a report, or was edited. Give another --out, or replace "
+            "it with --overwrite."
+        )
+    own.write(files)
     headline = sections.headline(evidence, comparisons)
     return Report(out / PAGE, evidence.baseline, headline, comparisons, doubts)

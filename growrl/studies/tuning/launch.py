@@ -8,7 +8,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from growrl.errors import GrowrlError, StoppedError
-from growrl.files import PathLike, as_path, write_atomically
+from growrl.files import OwnFiles, PathLike, as_path
 from growrl.runs.toml_files import dump_settings
 from growrl.studies.arms import checked_arm
 from growrl.studies.design import Treatment, dense_treatment
@@ -21,6 +21,8 @@ from growrl.studies.sweep import Sweep
 from growrl.studies.tuning.search import Search
 from growrl.studies.tuning.stopping import BelowMedian
 from growrl.studies.tuning.store import TrialStore, open_store
+
+_USE = "for: growrl train --config"
 
 
 def tune(
@@ -74,7 +76,7 @@ async def _search_and_retest(search: Search, runner: Runner, store: TrialStore) 
     if not best:
         return
     winners = [search.space.treatment(f"trial {t.number}", t.user_attrs["settings"]) for t in best]
-    _write_settings(search, runner.folder, winners)
+    _write_settings(search, runner, winners)
     runner.observer.say(
         f"Running {', '.join(winner.name for winner in winners)} on fresh seeds, beside the "
         f"default. Their settings are in {runner.folder.winners}"
@@ -96,15 +98,14 @@ def choose(complete: list[FrozenTrial], count: int) -> list[FrozenTrial]:
     return [complete[front[int(place)]] for place in places]
 
 
-def _write_settings(search: Search, folder: StudyFolder, winners: list[Treatment]) -> None:
+def _write_settings(search: Search, runner: Runner, winners: list[Treatment]) -> None:
     """One file a game, since a share of the dense network is another count in each."""
-    for old in folder.winners.glob("trial-*.toml"):
-        old.unlink()
+    files = {}
     for winner in winners:
         for game in search.spec.games:
             job = search.design.job(winner, game, search.spec.fresh_seeds[0])
             name = f"{winner.name.replace(' ', '-')}-{slug(game)}.toml"
-            comment = f"The settings of {winner.name}, for: growrl train --config {name}"
+            comment = f"The settings of {winner.name}, {_USE} {name}"
             if job.parent:
                 comment += (
                     f"\nIt was tuned as a branch off the dense run at frame {job.frames.start}. "
@@ -112,7 +113,16 @@ def _write_settings(search: Search, folder: StudyFolder, winners: list[Treatment
                 )
             layers = search.design.layers(winner, game)
             layers["preprocessing"] = job.settings.preprocessing
-            write_atomically(folder.winners / name, dump_settings(layers, comment).encode())
+            files[name] = dump_settings(layers, comment).encode()
+    own = OwnFiles(runner.folder.winners, "winners", _names_itself)
+    for path in own.foreign(files):
+        runner.observer.notice(f"{path} is not as growrl wrote it, and stays. Move it to get ours.")
+        del files[path.name]
+    own.write(files)
+
+
+def _names_itself(path: Path) -> bool:
+    return path.suffix == ".toml" and f"{_USE} {path.name}\n".encode() in path.read_bytes()
 
 
 def _rematch(search: Search, winners: list[Treatment]) -> Sweep:

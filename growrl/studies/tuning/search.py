@@ -33,6 +33,7 @@ class Search:
         with within(source):
             self.design = Design(spec, [spec.branch_at], folder, local)
             self.space = Space(spec, self.design)
+        folder.require_kind(tuning=True)
         self.cells = [(game, seed) for seed in spec.seeds for game in spec.games]
         self.frames = sum(len(self.design.job(self.space.default, *c).frames) for c in self.cells)
         """What a whole trial has to play."""

@@ -1,5 +1,6 @@
 """The Optuna study behind a search: its storage, and what becomes of abandoned trials."""
 
+import random
 import sqlite3
 import time
 import uuid
@@ -17,7 +18,7 @@ from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler, TPESampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import ArgumentError, IntegrityError, ProgrammingError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from growrl.errors import GrowrlError, StoppedError, missing_extra
 from growrl.files import write_atomically
@@ -28,7 +29,8 @@ from growrl.studies.tuning.plan import TuneOptions
 
 HEARTBEAT_SECONDS = 30.0
 _GRACE_SECONDS = 300.0  # far more than clocks on a cluster differ
-_OPENING_TRIES = 5
+_OPENING_TRIES = 8
+_LOCK_SECONDS = 60
 _DIRECTIONS = {
     "return": [StudyDirection.MAXIMIZE],
     "pareto": [StudyDirection.MAXIMIZE, StudyDirection.MINIMIZE],
@@ -135,7 +137,7 @@ def open_store(
     if trials and options.storage is None and not folder.database.exists():
         raise GrowrlError(
             f"{folder.path} records trials whose storage is not there, and a new search would "
-            f"replace them. Put {folder.database.name} back, or give --storage or another --out."
+            f"replace them. Put {folder.database.name} back, give --storage, or {_afresh(folder)}"
         )
     if not folder.owner.exists():
         write_atomically(folder.owner, uuid.uuid4().hex.encode())
@@ -172,9 +174,11 @@ def _connect(folder: StudyFolder, url: str | None) -> optuna.storages.RDBStorage
     path = folder.database.absolute()  # the returned study may outlive the working folder
 
     def embedded() -> sqlite3.Connection:  # not by URL, in which a path's ? and % would be syntax
-        return sqlite3.connect(path, timeout=60, check_same_thread=False)
+        return sqlite3.connect(path, timeout=_LOCK_SECONDS, check_same_thread=False)
 
-    engine = {"pool_pre_ping": True} if url else {"creator": embedded}
+    engine: dict[str, Any] = {"pool_pre_ping": True} if url else {"creator": embedded}
+    if url and url.startswith("sqlite"):
+        engine["connect_args"] = {"timeout": _LOCK_SECONDS}
     where = "the storage URL" if url else str(folder.database)
     for tries_left in reversed(range(_OPENING_TRIES)):
         try:
@@ -191,11 +195,19 @@ def _connect(folder: StudyFolder, url: str | None) -> optuna.storages.RDBStorage
             ) from None
         except (SQLAlchemyError, OptunaError, RuntimeError, AssertionError) as error:
             # Two processes that meet an empty database both try to create its tables.
-            raced = isinstance(error, IntegrityError | ProgrammingError)
-            if not tries_left or (isinstance(error, SQLAlchemyError) and not raced):
-                raise GrowrlError(f"Cannot open {where}: {_cause(error)}. Check it.") from None
-            time.sleep(0.5)
+            # Each database has its own error for that, so any is given another try.
+            if not tries_left:
+                fix = "Check it." if url else f"Put a copy back, or {_afresh(folder)}"
+                raise GrowrlError(f"Cannot open {where}: {_cause(error)}. {fix}") from None
+            time.sleep(random.uniform(0.1, 0.5))  # or two processes would meet again
     raise AssertionError("the last try returns or raises")
+
+
+def _afresh(folder: StudyFolder) -> str:
+    return (
+        f"delete {folder.database.name} and {folder.manifest.name} to search afresh. Runs that "
+        "have finished are not run again."
+    )
 
 
 def _cause(error: Exception) -> str:
