@@ -5,14 +5,27 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from growrl.errors import GrowrlError, PluginError, SettingError, suggest
 
-_COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) ?([km]?)")
+_COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([km]?)")
 _SCALE = {"": 1, "k": 1_000, "m": 1_000_000}
-_LARGEST_COUNT = 2**62
+_LARGEST_PERCENTAGE = 100_000
+
+LARGEST = 10**10
+"""The limit of every numeric setting that does not declare one: fifty times a long Atari run."""
+MOST_EPISODES = 1_000_000  # in one validation or test
 
 
 class TypedFloat(float):
@@ -28,6 +41,8 @@ class TypedFloat(float):
 
 def parse_count(value: object) -> int:
     """A whole number, from forms such as 1000000, 1e6, "1_000_000", "500k" or "1.5M"."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
     value = value.text if isinstance(value, TypedFloat) else value
     text = str(value).strip().lower().replace("_", "")
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):
@@ -37,9 +52,8 @@ def parse_count(value: object) -> int:
     match = _COUNT.fullmatch(text)
     number = Decimal(match[1]) * _SCALE[match[2]] if match else None
     if number is None or number != int(number):
-        raise GrowrlError(f"{value!r} is not a whole number. Write it as in 500000, 5e5 or '500k'")
-    if abs(number) > _LARGEST_COUNT:
-        raise GrowrlError(f"{value!r} is too large. The limit is 2^62")
+        fix = "Write it as in 500000, 5e5 or '500k'"
+        raise GrowrlError(f"{value!r:.60} is not a whole number. {fix}")
     return int(number)
 
 
@@ -56,6 +70,8 @@ def read_share(value: Any) -> float:
             f"{value!r} is ambiguous. Write a share as '{text}%', or a number of parameters as "
             "schedule.target_parameters"
         )
+    if float(text) > _LARGEST_PERCENTAGE:
+        raise GrowrlError(f"{value!r:.60} is over the limit. Give at most {_LARGEST_PERCENTAGE:,}%")
     return float(text) / 100 if percent else float(text)
 
 
@@ -66,6 +82,21 @@ def part_of(whole: int, share: float) -> int:
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 Share = Annotated[float, BeforeValidator(read_share)]
+
+
+def limit_of(field: FieldInfo) -> float:
+    """The bound on a numeric setting: the one that it declares, or else `LARGEST`."""
+    bounds = (getattr(rule, name, None) for rule in field.metadata for name in ("le", "lt"))
+    return min((bound for bound in bounds if bound is not None), default=LARGEST)
+
+
+def capped(stored: Any) -> Any:
+    """Stored settings from before there was a limit, where a vast number stood for "never"."""
+    if isinstance(stored, Mapping):
+        return {key: capped(value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [capped(item) for item in stored]
+    return min(stored, LARGEST) if isinstance(stored, int | float) else stored
 
 
 def clean_key(key: object) -> str:
@@ -85,6 +116,9 @@ def clean_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 class Options(BaseModel):
     """Settings, each declared once: type, default, range, and a docstring that is its help.
+
+    A number with no upper bound of its own has `LARGEST`. One that costs time or memory by its
+    size should declare a lower one.
 
     A mistake raises `GrowrlError` with the setting's name and the range or nearest valid name.
     """
@@ -124,6 +158,25 @@ class Options(BaseModel):
             if isinstance(value, str):
                 cleaned[key] = _read_word(key, value, cls.model_fields[key].annotation)
         return cleaned
+
+    @field_validator("*")
+    @classmethod
+    def _within_limit(cls, value: Any, info: ValidationInfo) -> Any:
+        limit = limit_of(cls.model_fields[str(info.field_name)])
+        if isinstance(value, int | float) and value > limit:
+            raise GrowrlError(_over_limit(value, limit))
+        return value
+
+
+def _over_limit(value: Any, limit: float) -> str:
+    return f"{_shown(value)} is not allowed. It must be at most {limit:,.15g}"
+
+
+def _shown(value: Any) -> str:
+    """`value` in a few words. Python refuses to print an integer of thousands of digits."""
+    if isinstance(value, int) and abs(value) >= 10**15:
+        return f"{Decimal(value):.3g}"
+    return f"{value!r:.60}"
 
 
 def _nearest_setting(key: str, options: type[Options]) -> str:
@@ -171,8 +224,12 @@ def _describe(error: ErrorDetails) -> str:
         return "this setting is required"
     if error["type"] == "too_short":
         return "the list is empty. Give at least one"
+    if error["type"] == "too_long":
+        return f"the list is too long. Give at most {error['ctx']['max_length']:,}"
+    if error["type"] == "less_than_equal":
+        return _over_limit(value, error["ctx"]["le"])
     if error["type"] == "model_type":
         return f"expected a table of settings, not {value!r}"
     if error["type"] == "float_parsing" and "," in str(value):
         return f"{value!r} is ambiguous. Use a decimal point and no comma, as in 0.5"
-    return f"{value!r} is not allowed. {error['msg'].replace('Input should', 'It must')}"
+    return f"{_shown(value)} is not allowed. {error['msg'].replace('Input should', 'It must')}"

@@ -14,6 +14,7 @@ GAMES = {
     "seaquest": "Seaquest",
     "space_invaders": "SpaceInvaders",
 }
+_MOST_LAYERS = 100
 
 Preprocessing = Literal["80x80", "40x40", "release-1"]
 """How Atari screens become observations. Stored work that names none has release 1's."""
@@ -75,6 +76,8 @@ def parse_network(name: Any) -> NetworkName:
     if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})", text):
         return NetworkName("conv", (int(match[3]),), int(match[1]), int(match[2] or 0) or None)
     if re.fullmatch(rf"mlp:{width}(x{width})*", text):
+        if text.count("x") >= _MOST_LAYERS:
+            raise GrowrlError(f"an mlp may have at most {_MOST_LAYERS} hidden layers. Give fewer")
         return NetworkName("mlp", tuple(map(int, text[4:].split("x"))))
     if match := re.fullmatch(rf"atari:({width})-({width})-({width})x({width})", text):
         *channels, units = map(int, match.groups())

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from growrl.options import Count, Options, parse_count, read_share
+from growrl.options import MOST_EPISODES, Count, Options, parse_count, read_share
 
 
 def _read_budget(value: object) -> int | float:
@@ -30,5 +30,5 @@ class CompressionSettings(Options):
     """Further distillations of the two best students, after each has added states of its own."""
     temperature: float = Field(default=0.1, gt=0)
     """The teacher's values are divided by this before the softmax."""
-    validation_episodes: Count = Field(default=100, ge=2)
+    validation_episodes: Count = Field(default=100, ge=2, le=MOST_EPISODES)
     """The most episodes in a validation. It also aims to stay under a fifth of `frames`."""

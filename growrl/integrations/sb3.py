@@ -14,7 +14,7 @@ from growrl import surgery
 from growrl.agents.environments import mended
 from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError, missing_extra
-from growrl.options import Count, Options
+from growrl.options import MOST_EPISODES, Count, Options
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.tracker import Tracker, read_state
 
@@ -38,7 +38,7 @@ _VALIDATION_SEEDS = 1_000_000
 
 class _Validation(Options):
     validate_every: Count = Field(ge=1)
-    episodes: Count = Field(ge=1)
+    episodes: Count = Field(ge=1, le=MOST_EPISODES)
 
 
 class _Batch(NamedTuple):

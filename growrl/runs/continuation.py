@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from growrl.errors import SettingError, within
+from growrl.options import capped
 from growrl.plugins import with_objects
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import merge, resolve
@@ -29,6 +30,7 @@ _SET_BY_SPAN = ("validate_every", "validation_frames", "score_every")
 
 def stored_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
     """Settings from a file, with the objects that are `given` again in place of their names."""
+    stored = capped(stored)
     return Settings(**{key: with_objects(value, given.get(key)) for key, value in stored.items()})
 
 

@@ -17,7 +17,7 @@ from growrl.agents.names import Preprocessing, environment_id, short_name
 from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.errors import GrowrlError, within
 from growrl.files import PathLike, search_working_folder
-from growrl.options import Count, Options
+from growrl.options import MOST_EPISODES, Count, Options, capped
 from growrl.runs.folder import policy_path
 from growrl.runs.settings import Settings
 from growrl.runtime import Policy, load_policy
@@ -30,7 +30,7 @@ class Protocol(Options):
 
     env: str
     """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
-    episodes: Count = Field(default=100, ge=1)
+    episodes: Count = Field(default=100, ge=1, le=MOST_EPISODES)
     """Test episodes (default: as many as the policy's own test had, else 100)."""
     seed: Count = Field(default=0, ge=0, lt=2**32)
     """Play the test episodes of the run with this seed (default: the policy's own)."""
@@ -80,7 +80,7 @@ def protocol_for(policy: Policy, path: Path, given: Mapping[str, Any]) -> Protoc
     if "env" not in stored | dict(given):
         raise GrowrlError(f"{path} names no environment. Give one, as in --env breakout.")
     with within(path):
-        own = Protocol(**{"env": given.get("env"), **stored})
+        own = Protocol(**{"env": given.get("env"), **capped(stored)})
     # Gymnasium imports the module in an id such as "module:Name-v0", and a file may not ask that.
     if ":" in own.env and "env" not in given:
         raise GrowrlError(

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from growrl.agents.names import Preprocessing, parse_network, short_name
 from growrl.errors import SettingError
-from growrl.options import Count, Options
+from growrl.options import MOST_EPISODES, Count, Options
 from growrl.plugins import plugin_setting
 from growrl.tracking.schedule import Schedule
 
@@ -167,7 +167,7 @@ class Settings(Options):
     """What the tracker is given: greedy validation episodes, or the smoothed training return."""
     validate_every: Count = Field(default=25_000, ge=1)
     """Frames between validations (default: scaled to `frames`)."""
-    validation_episodes: Count = Field(default=30, ge=1)
+    validation_episodes: Count = Field(default=30, ge=1, le=MOST_EPISODES)
     """The most episodes in a validation."""
     validation_frames: Count = Field(default=7_500, ge=1)
     """Frames that a validation aims to stay under (default: 0.3 of `validate_every`)."""
@@ -175,7 +175,7 @@ class Settings(Options):
     """Episodes between training scores (default: scaled to `frames`)."""
     score_smoothing: float = Field(default=0.01, gt=0, le=1)
     """The weight of the latest episode in the smoothed training return."""
-    test_episodes: Count = Field(default=100, ge=1)
+    test_episodes: Count = Field(default=100, ge=1, le=MOST_EPISODES)
     """Episodes on which the exported policy is scored."""
     stop_when_complete: bool = False
     """End when the plan does, instead of training the kept network on to `frames`."""

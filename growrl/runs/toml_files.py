@@ -10,11 +10,14 @@ from typing import Any
 import tomli_w
 
 from growrl.errors import GrowrlError, newer_format, within
-from growrl.options import TypedFloat, clean_keys
+from growrl.options import LARGEST, TypedFloat, clean_keys
 
 FORMAT = 1  # of run folders, and so of the config.toml in them
 
 _LARGEST_FILE = 10_000_000
+_DEEPEST = 32
+_TOO_DEEP = f"its lists or tables are nested over {_DEEPEST} deep. Check its brackets and dots."
+_TOO_LONG = f"a number is too long to read. No setting may be over {LARGEST:,}."
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -30,8 +33,15 @@ def read_settings(path: Path) -> dict[str, Any]:
     with within(path):
         try:
             values = clean_keys(tomllib.loads(text, parse_float=TypedFloat))
+            _require_modest(values, _DEEPEST)
         except tomllib.TOMLDecodeError as error:
             raise GrowrlError(_explain_syntax(str(error), text)) from None
+        except GrowrlError:
+            raise
+        except ValueError:  # Python reads no integer of thousands of digits
+            raise GrowrlError(_TOO_LONG) from None
+        except RecursionError:
+            raise GrowrlError(_TOO_DEEP) from None
     if "format" in values and "env" in values:  # growrl wrote it, and names any later preprocessing
         values.setdefault("preprocessing", "release-1")
     if (version := values.pop("format", FORMAT)) != FORMAT:
@@ -43,6 +53,17 @@ def dump_settings(values: Mapping[str, Any], comment: str) -> str:
     """TOML that `read_settings` reads back as `values`, headed by `comment`."""
     head = "".join(f"# {line}\n" for line in comment.splitlines())
     return head + tomli_w.dumps(_without_null({"format": FORMAT, **values}))
+
+
+def _require_modest(value: Any, depth: int) -> None:
+    """Refuse what the parser lets through, and no later message could print."""
+    if depth < 0:
+        raise GrowrlError(_TOO_DEEP)
+    if isinstance(value, int) and value.bit_length() > 1000:
+        raise GrowrlError(_TOO_LONG)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_modest(item, depth - 1)
 
 
 def _decode(data: bytes) -> str:

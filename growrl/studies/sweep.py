@@ -17,6 +17,8 @@ from growrl.studies.records import Entry, GridPoint, Manifest
 from growrl.studies.runner import RunFailedError, Runner, settle
 from growrl.studies.spec import read_sweep
 
+_MOST_RUNS = 100_000
+
 
 @dataclass(eq=False)
 class Cell:
@@ -30,6 +32,8 @@ class Cell:
 class Sweep:
     def __init__(self, design: Design, arms: list[Arm], baseline: str | None = None) -> None:
         self.design, games = design, design.spec.games
+        if (count := len(games) * sum(len(arm.seeds) for arm in arms)) > _MOST_RUNS:
+            raise GrowrlError(f"it has {count:,} runs, and the limit is {_MOST_RUNS:,}. Split it.")
         self._cells = []
         for arm in arms:
             for game, seed in product(games, arm.seeds):
