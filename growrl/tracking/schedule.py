@@ -65,6 +65,7 @@ class Schedule(StepDefaults):
 
     plan: Annotated[tuple[_Planned, ...], BeforeValidator(split_names)] = Field(
         (_read_step("dendrites"), _read_step("prune")),
+        max_length=1000,
         description=f"The steps, in order: {choices('step')}.",
     )
     mode: Literal["max", "min"] = "max"

@@ -12,9 +12,9 @@ class Distill(Step):
 
     network: str | None = None
     """The fresh student's name, which the tracker's `student` function builds."""
-    distill_steps: Count = shared(4000, ge=1)
+    distill_steps: Count = shared(4000, ge=1, le=10_000_000)
     """Gradient steps of distillation."""
-    distill_states: Count = shared(50_000, ge=1)
+    distill_states: Count = shared(50_000, ge=1, le=10_000_000)
     """States drawn from `batches` to teach on."""
     distill_lr: float | None = shared(None, gt=0)
     """The peak learning rate of distillation (none: chosen to suit the student)."""

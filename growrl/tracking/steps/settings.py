@@ -47,9 +47,9 @@ class StepSettings(Options):
     """The share of the score before any pruning that all prunings together may lose."""
     min_gain: float = shared(0.0, ge=0)
     """The share of the score by which it must rise, beyond noise, to count as improved."""
-    tries: Count = shared(2, ge=1)
+    tries: Count = shared(2, ge=1, le=10_000)
     """Attempts at a step before the plan moves on without it."""
-    repeats: Count = shared(1, ge=1)
+    repeats: Count = shared(1, ge=1, le=10_000)
     """Times that a step is applied in a row, for as long as it is kept."""
     lr_restart: float | None = shared(1.0, gt=0)
     """Learning rate after a restructuring, as a share of the initial one (none: carry on)."""

@@ -8,7 +8,7 @@ from growrl.tracking.steps.settings import shared
 class Widen(Growth):
     """Add units or channels."""
 
-    units: Count | None = shared(None, ge=1)
+    units: Count | None = shared(None, ge=1, le=10_000)
     """New units or channels in a widened layer (none: a quarter more)."""
 
     def check(self, net: Network, context: Context) -> None:
