@@ -59,19 +59,20 @@ def parse_count(value: object) -> int:
 
 def read_share(value: Any) -> float:
     """A share of a network's size, from "5%" or 0.05."""
+    value = _shown(value) if isinstance(value, int) else value
     text = str(value).strip().removesuffix("%").strip()
     percent = str(value).strip().endswith("%")
     if "," in text:
         raise GrowrlError(f"{value!r} is ambiguous. Use a decimal point, as in '0.5%'")
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", text) or float(text) == 0:
         raise GrowrlError(f"{value!r} is not a share above 0. Write it as in '5%' or 0.05")
+    if float(text) > _LARGEST_PERCENTAGE:
+        raise GrowrlError(_over_limit(value, _LARGEST_PERCENTAGE) + "%")
     if float(text) >= 1 and not percent:
         raise GrowrlError(
             f"{value!r} is ambiguous. Write a share as '{text}%', or a number of parameters as "
             "schedule.target_parameters"
         )
-    if float(text) > _LARGEST_PERCENTAGE:
-        raise GrowrlError(f"{value!r:.60} is over the limit. Give at most {_LARGEST_PERCENTAGE:,}%")
     return float(text) / 100 if percent else float(text)
 
 

@@ -65,3 +65,10 @@ def test_a_folder_in_place_of_a_file_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(IsADirectoryError, match="give a file's name"):
         save_tree(".", {}, kind="tracker", version=1)
+
+
+def test_the_same_tree_gives_the_same_bytes(path, tmp_path):
+    """Safetensors writes several metadata keys in an order that differs from save to save."""
+    for _ in range(8):
+        save_tree(tmp_path / "again", TREE, kind="test", version=1)
+        assert (tmp_path / "again").read_bytes() == path.read_bytes()

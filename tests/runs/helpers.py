@@ -2,7 +2,7 @@
 
 import json
 
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
@@ -50,11 +50,15 @@ def kinds(path):
     return [event["kind"] for event in read_events(RunFolder(path))]
 
 
-def board(path):
-    """Every TensorBoard scalar but the speed, as (frame, tag, value)."""
-    events = LegacyEventFileLoader(str(RunFolder(path).tensorboard)).Load()
-    scalars = [(e.step, v.tag, v.simple_value) for e in events for v in e.summary.value]
-    return [scalar for scalar in scalars if scalar[1] != "charts/SPS"]
+def board(path, reader=None):
+    """Every scalar that TensorBoard shows but the speed, as (frame, tag, value)."""
+    reader = (reader or board_reader(path)).Reload()
+    tags = sorted(set(reader.Tags()["tensors"]) - {"charts/SPS"})
+    return [(e.step, tag, e.tensor_proto.float_val[0]) for tag in tags for e in reader.Tensors(tag)]
+
+
+def board_reader(path):
+    return EventAccumulator(str(RunFolder(path).tensorboard.parent), {"tensors": 0})
 
 
 def outcome(path):

@@ -75,7 +75,7 @@ def test_a_disk_that_is_full_from_the_start_leaves_nothing_to_resume(tmp_path, m
         patch.setattr("growrl.runs.checkpoints.save_tree", full)
         with pytest.raises(StoppedError, match=r"Nothing was saved.*then repeat the command"):
             launch.start(tiny(), tmp_path)
-    assert not RunFolder(tmp_path).holds_results()
+    assert not RunFolder(tmp_path).contents()
 
 
 def test_a_damaged_checkpoint_falls_back_and_says_so(finished, tmp_path):

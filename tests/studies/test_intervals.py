@@ -113,3 +113,14 @@ def test_intervals_from_ten_seeds_cover(world, games, paired):
     shares = coverage(world, games, paired, seeds=10, studies=200)
     assert shares.pop("false verdicts") < 0.09
     assert all(0.9 < share < 0.995 for share in shares.values()), shares
+
+
+@pytest.mark.parametrize("seeds", [(60, 60), (90, 30), (30, 90)])
+def test_many_unpaired_seeds_need_not_all_meet_in_the_resamples(seeds, monkeypatch):
+    rng = np.random.default_rng(0)
+    many = [sample(rng.normal(11, 2, seeds[0]), rng.normal(10, 2, seeds[1]), paired=False)]
+    found = across_games(many)
+    monkeypatch.setattr("growrl.studies.intervals._RESAMPLED_PARTNERS", 1000)
+    for estimate, exact in zip(found, across_games(many), strict=True):
+        assert estimate.value == exact.value
+        assert estimate == approx(exact, abs=0.1 * (exact.high - exact.low))
