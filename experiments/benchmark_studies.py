@@ -1,4 +1,4 @@
-"""How a sweep scales from one worker to two, and how long a report on 1,000 runs takes.
+"""How a sweep scales from one worker to two, and a report with the number of seeds.
 
     python experiments/benchmark_studies.py workers [--frames 600000]
     python experiments/benchmark_studies.py report
@@ -50,17 +50,17 @@ def workers(scratch: Path, frames: int) -> None:
     )
 
 
-def simulate(folder: StudyFolder) -> int:
-    """Write a study of made-up results, and count them. Half of its arms are paired."""
+def simulate(folder: StudyFolder, count: int, seeds: int) -> int:
+    """Write a study of made-up results, and count them. Half of its `count` arms are paired."""
     rng, arms, entries = np.random.default_rng(0), [], []
     frames = np.linspace(FRAMES / 50, FRAMES, 50).astype(int)
-    for place in range(ARMS):
+    for place in range(count):
         name, size = f"arm {place}" if place else "dense", int(132_566 * 0.8**place)
-        controls = {"scratch": f"arm {place + 1}"} if place % 2 and place + 1 < ARMS else {}
+        controls = {"scratch": f"arm {place + 1}"} if place % 2 and place + 1 < count else {}
         arms.append(ArmRecord(name=name, definition=dict.fromkeys(GAMES, name), controls=controls))
         for game in GAMES:
             settings = resolve({"env": game}).model_dump(mode="json")
-            for seed in range(SEEDS):
+            for seed in range(seeds):
                 key, score = f"{game}-seed{seed}-{place}", rng.normal(30 - place / 2, 3)
                 summary = Summary(
                     frames=FRAMES,
@@ -89,8 +89,14 @@ def simulate(folder: StudyFolder) -> int:
 
 
 def report(scratch: Path) -> None:
-    runs = simulate(StudyFolder(scratch))
-    print(f"A report on {runs:,} runs took {growrl('report', scratch):.1f} s.")
+    """Many arms; and then few arms, at a number of seeds and at ten times that."""
+    seconds = {}
+    for arms, seeds in ((ARMS, SEEDS), (3, 25), (3, 250)):
+        folder = StudyFolder(scratch / f"{arms}-{seeds}")
+        runs = simulate(folder, arms, seeds)
+        seconds[seeds] = growrl("report", folder.path)
+        print(f"{arms} arms, {seeds} seeds, {runs:,} runs: {seconds[seeds]:.1f} s")
+    print(f"Ten times the seeds take {seconds[250] / seconds[25]:.1f} times as long.")
 
 
 def main() -> None:

@@ -170,7 +170,7 @@ class Options(BaseModel):
 
 
 def _over_limit(value: Any, limit: float) -> str:
-    return f"{_shown(value)} is not allowed. It must be at most {limit:,.15g}"
+    return f"{_shown(value)} is not allowed. It must be less than or equal to {limit:,.15g}"
 
 
 def _shown(value: Any) -> str:

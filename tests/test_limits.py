@@ -131,7 +131,7 @@ def test_lengths_have_limits_too(given, message):
 @pytest.mark.parametrize(
     ("arms", "message"),
     [
-        ("[arms.a]\nsize = '1e400%'", "at most 100,000%"),
+        ("[arms.a]\nsize = '1e400%'", "or equal to 100,000%"),
         ("".join(f"[arms.a{n}]\n" for n in range(11)), "110,000 runs, and the limit is 100,000"),
     ],
     ids=["size", "runs"],

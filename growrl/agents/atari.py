@@ -63,6 +63,7 @@ def make_atari(make: Callable[..., Game], frame_skip: int, preprocessing: Prepro
 
     Gymnasium's `AtariPreprocessing` needs OpenCV and cannot crop, so it is not used.
     """
+    env: Game
     crop: tuple[slice, ...]
     if preprocessing == "release-1":
         env = _Fire(make(obs_type="grayscale"), after_lost_life=False)

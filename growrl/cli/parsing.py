@@ -7,7 +7,7 @@ give the same messages. A flag that is not given leaves no trace, so it override
 import argparse
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 from growrl.errors import GrowrlError
 from growrl.files import as_path
-from growrl.options import Options, clean_key
+from growrl.options import Options, clean_key, limit_of
 
 SETTING = "setting:"  # marks the entries of a namespace that are settings
 _YES_OR_NO = ("true", "false", "yes", "no", "on", "off", "1", "0")
@@ -31,6 +31,12 @@ class Parser(argparse.ArgumentParser):
         )
         # Argparse takes -1e-3 and -5k for flags, and would say that a value is missing.
         self._negative_number_matcher = re.compile(r"-\.?\d")
+        self._common: Collection[str] | None = None
+
+    def abridge(self, common: Collection[str]) -> None:
+        """Of the settings, let --help show only the `common` ones, and --help-all every one."""
+        self._common = {SETTING + name for name in common}
+        self.add_argument("--help-all", action="help", help="show every setting and exit")
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         words = [_clean_flag(word) for word in words]
@@ -48,6 +54,10 @@ class Parser(argparse.ArgumentParser):
         for flag, value in itertools.pairwise(words):
             if f"--no-{flag[2:]}" in flags and value.lower() in _YES_OR_NO:
                 raise GrowrlError(f"{flag} takes no value. Write {flag} or --no-{flag[2:]}.")
+        if self._common is not None and "--help-all" not in words:
+            for action in self._actions:
+                if action.dest.startswith(SETTING) and action.dest not in self._common:
+                    action.help = argparse.SUPPRESS
         return self.parse_args(words)
 
     def _get_value(self, action: argparse.Action, text: str) -> Any:
@@ -55,9 +65,9 @@ class Parser(argparse.ArgumentParser):
         return action.type(text) if callable(action.type) else text
 
     def error(self, message: str) -> NoReturn:
-        message = message.strip()
+        message, flag = message.strip(), "--help-all" if self._common else "--help"
         message += "" if message.endswith((".", "?")) else "."
-        raise GrowrlError(f"{message[0].upper()}{message[1:]} See: {self.prog} --help")
+        raise GrowrlError(f"{message[0].upper()}{message[1:]} See: {self.prog} {flag}")
 
 
 def add_settings(
@@ -121,8 +131,9 @@ def _placeholder(name: str, kind: Any) -> str:
 
 def _help(field: FieldInfo) -> str:
     text = (field.description or "").replace("%", "%%").replace("`", "")
-    default = field.default
-    if "(default" in text or not isinstance(default, str | int | float):
-        return text
-    shown = {True: "on", False: "off"}[default] if isinstance(default, bool) else default
-    return f"{text} [{shown}]"
+    default, limit, notes = field.default, limit_of(field), []
+    if "(default" not in text and isinstance(default, str | int | float):
+        notes.append(f"{('off', 'on')[default] if isinstance(default, bool) else default}")
+    if 1 < limit < 2**32:
+        notes.append(f"at most {limit:,}")
+    return f"{text} [{'; '.join(notes)}]" if notes else text

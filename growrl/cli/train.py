@@ -15,6 +15,16 @@ from growrl.runs.training import train
 from growrl.runs.wording import counted, format_return
 
 _ALIASES = {"env": ("-g", "--game"), "learning_rate": ("-a", "--alpha")}
+_COMMON = (
+    *("env", "recipe", "network", "strategy", "frames", "seed", "device", "learning_rate"),
+    *("schedule.plan", "schedule.target_parameters"),
+)
+_EXAMPLES = """examples:
+  growrl train --env breakout --frames 200k
+  growrl train --env asterix --strategy grow-prune --out runs/small
+  growrl train --env CartPole-v1 --schedule.target-parameters 200
+
+--help-all lists every setting, and the short flags -s -r -t of MinAtar's DQN."""
 
 
 def configure(parser: Parser) -> None:
@@ -42,6 +52,8 @@ def configure(parser: Parser) -> None:
         how: dict[str, Any] = {"action": "store_const", "const": value, "dest": SETTING + setting}
         add(*flags, **how, default=argparse.SUPPRESS, help=f"the same as {meaning}")
     add_settings(parser, Settings, aliases=_ALIASES)
+    parser.epilog = _EXAMPLES
+    parser.abridge(_COMMON)
 
 
 def run(arguments: argparse.Namespace) -> None:

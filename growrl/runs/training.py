@@ -64,8 +64,8 @@ def train(
         branch_from: Start from this checkpoint file, or from the newest one of this run folder.
         progress: Show the decisions and a progress bar.
         verbose: Show every validation.
-        settings: Any that `growrl train --help` lists. They win over the file's. Code may be given
-            as an object; pass it again to resume or branch if it cannot be imported by its name.
+        settings: Any that `growrl train --help-all` lists. They win over the file's. Code may be
+            an object; pass it again to resume or branch if it cannot be imported by its name.
     """
     search_working_folder()
     file, own = merge(read_settings(as_path(config)) if config else {}), merge(settings)

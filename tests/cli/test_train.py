@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from growrl.cli import COMMANDS, main
+from growrl.errors import InterruptedWorkError
 from growrl.runs import launch
 from growrl.runs.folder import RunFolder
+from growrl.runs.recipes import resolve
 from growrl.runs.settings import Settings
 from growrl.tracking.schedule import Schedule
 from tests.runs.helpers import recorded_settings
@@ -23,7 +25,7 @@ def elsewhere(tmp_path, monkeypatch):
 def test_help_imports_no_torch_and_lists_every_setting():
     program = (
         "import contextlib, sys, growrl.cli\n"
-        f"for words in [[], *([name] for name in {list(COMMANDS)})]:\n"
+        f"for words in [[], ['train', '--help-all'], *([name] for name in {list(COMMANDS)})]:\n"
         "    with contextlib.suppress(SystemExit): growrl.cli.main([*words, '--help'])\n"
         "assert not {'torch', 'numba'} & set(sys.modules)"
     )
@@ -31,6 +33,22 @@ def test_help_imports_no_torch_and_lists_every_setting():
     assert text.returncode == 0, text.stderr
     flags = [*Settings.model_fields, *(f"schedule.{key}" for key in Schedule.model_fields)]
     assert [flag for flag in flags if f"--{flag.replace('_', '-')}" not in text.stdout] == []
+
+
+def test_the_short_help_fits_70_lines_and_its_examples_are_valid(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 70 and not any("--gamma" in line for line in lines)
+
+    def checked(config, out, overwrite, resume, branch_from, verbose, **settings):
+        resolve(settings)
+        raise InterruptedWorkError
+
+    monkeypatch.setattr("growrl.cli.train.train", checked)
+    examples = [line.split()[1:] for line in lines if line.startswith("  growrl train")]
+    assert [main(words) for words in examples] == [130] * 3
 
 
 def test_train_then_evaluate(tmp_path, capsys):
@@ -85,7 +103,7 @@ def test_the_short_flags_of_minatars_example(tmp_path, capsys):
         ("train -g breakout --strategy grow --schedule.layers hiden", "Did you mean 'hidden'"),
         ("train -g breakout --strategy prune --schedule.target-parameters 5", "target_parameters"),
         ("train -g breakout --device cuda:99", "--device cpu"),
-        ("train -g breakout --replay-capacity 1e13", "Lower the capacity"),
+        ("train -g breakout --replay-capacity 1e10", "Lower the capacity"),
         ("train -g breakout --network conv:99999x999999", "narrower"),
         ("train -g breakout --network mlp:999999999x999999999x999999999", "narrower"),
         ("train -g breakout --network no.such:thing", "Cannot import 'no.such'"),
@@ -213,5 +231,8 @@ def test_progress_ends_at_100_percent_when_a_rollout_passes_the_budget(capsys):
 
 def test_atari_under_the_recipe_for_classic_control_is_pointed_out(capsys):
     short = "--network mlp:1 --frames 2 --episode-limit 2 --test-episodes 1 --backend torch"
-    assert main(f"train -g Pong-v4 {short} --batch-size 1 --validate-every 9".split()) == 0
+    assert (
+        main(f"train -g Pong-v4 --recipe mlp {short} --batch-size 1 --validate-every 9".split())
+        == 0
+    )
     assert "For Atari, add --recipe atari" in capsys.readouterr().out
