@@ -50,6 +50,13 @@ def play(net: nn.Module, seeds: range) -> list[float]:
     return returns
 
 
+def td_loss(net: nn.Module, target: nn.Module, batch: Batch) -> Tensor:
+    with torch.no_grad():
+        future = (1 - batch.terminal) * target(batch.next_inputs).amax(1)
+    chosen = net(batch.inputs).gather(1, batch.actions.long()[:, None])[:, 0]
+    return nn.functional.smooth_l1_loss(chosen, batch.rewards + GAMMA * future)
+
+
 def train(frames: int, seed: int) -> nn.Module:
     random.seed(seed)
     torch.manual_seed(seed)
@@ -57,12 +64,6 @@ def train(frames: int, seed: int) -> nn.Module:
     net = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
     growrl.wrap(net, torch.zeros(1, 4))  # growrl
     target = copy.deepcopy(net)
-
-    def td_loss(net: nn.Module, batch: Batch) -> Tensor:
-        with torch.no_grad():
-            future = (1 - batch.terminal) * target(batch.next_inputs).amax(1)
-        chosen = net(batch.inputs).gather(1, batch.actions.long()[:, None])[:, 0]
-        return nn.functional.smooth_l1_loss(chosen, batch.rewards + GAMMA * future)
 
     tracker = growrl.Tracker(  # growrl
         net,
@@ -76,7 +77,7 @@ def train(frames: int, seed: int) -> nn.Module:
         optimizer=lambda params: torch.optim.Adam(params, lr=1e-3),
         followers=[target],
         batches=lambda: sample(replay, 256),
-        loss=td_loss,
+        loss=lambda net, batch: td_loss(net, target, batch),
     )
 
     observation, _ = env.reset(seed=seed)

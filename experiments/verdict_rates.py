@@ -58,7 +58,7 @@ CASES = {
 class Network:
     """Stands for a network: all that matters is whether the step is in force."""
 
-    changed = False
+    changed, twin = False, None
 
     def parameters(self) -> int:
         return 1
@@ -70,7 +70,7 @@ class Network:
     def roll_back(self) -> None:
         self.changed = False
 
-    def keep(self) -> None:
+    def keep(self, **_: object) -> None:
         pass
 
     begin = release = keep

@@ -28,6 +28,10 @@ class Agent(ABC):
     def act(self, observation: NDArray[Any]) -> int:
         """The greedy action."""
 
+    def twin_act(self, observation: NDArray[Any]) -> int:
+        """The greedy action of the tracker's twin, in an agent that can train one."""
+        raise NotImplementedError
+
     @abstractmethod
     def paused(self) -> AbstractContextManager[None]:
         """A block in which the torch networks and optimizer are current, and may be changed."""

@@ -12,6 +12,8 @@ from growrl.agents.agent import Agent
 from growrl.agents.episodes import Episode, EpisodeStream
 from growrl.agents.learner import Learner
 from growrl.agents.rewards import RewardScale
+from growrl.agents.twins import Twins
+from growrl.tracking import twin as tracked
 
 _RATE_EVERY = 100  # frames between changes of a decaying learning rate
 
@@ -31,7 +33,7 @@ class Pace:
 
 
 class DqnAgent(Agent):
-    """`reward_scale` is applied to rewards as they are stored."""
+    """`reward_scale` is applied to rewards as they are stored. `twin` gives the tracker's."""
 
     def __init__(
         self,
@@ -41,12 +43,13 @@ class DqnAgent(Agent):
         pace: Pace,
         seed: int,
         reward_scale: RewardScale | None = None,
+        twin: Callable[[], tracked.Learner | None] = lambda: None,
     ) -> None:
         self.stream, self.replay, self.learner, self.pace = stream, learner.replay, learner, pace
         self._actions, self._reward_scale = actions, reward_scale
         self._random = random.Random(seed)
-        self._base_rate: float = learner.optimizer.param_groups[0]["lr"]
-        self._apply_rate()
+        self._twin = twin
+        self._take_over()
         self.replay.begin(stream.observation)
 
     def advance(self, frame: int, episode: int | None = None) -> list[Episode]:
@@ -62,9 +65,9 @@ class DqnAgent(Agent):
             if self.frame > pace.learning_starts:
                 if not pace.passes:
                     if self.frame % pace.update_every == 0:
-                        self._learned(self.learner.update())
+                        self._learned(self._acting.update())
                 elif terminal or truncated:
-                    for loss in self.learner.sweep(pace.passes):
+                    for loss in self._acting.sweep(pace.passes):
                         self._learned(loss)
             if terminal or truncated:
                 ended.append(stream.next_episode(self.frame))
@@ -75,18 +78,36 @@ class DqnAgent(Agent):
     def act(self, observation: NDArray[Any]) -> int:
         return self.learner.act(observation)
 
+    def twin_act(self, observation: NDArray[Any]) -> int:
+        return self._learners[1].act(observation)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self.learner.set_learning_rate(self._base_rate)
-        self.learner.store()
+        for learner, rate in zip(self._learners, self._base_rates, strict=True):
+            learner.set_learning_rate(rate)
+            learner.store()
         yield
-        self._base_rate = self.learner.optimizer.param_groups[0]["lr"]
         self.learner.load()
+        self._take_over()
+
+    def _take_over(self) -> None:
+        """Go on with the twin and the learning rates that the tracker has left."""
+        own, twin = self.learner, self._twin()
+        self._learners = [own]
+        if twin:
+            target = next(iter(twin.followers), None)
+            self._learners.append(type(own)(twin.net, target, twin.optimizer, own.replay, own.rule))
+        self._acting: Learner | Twins = (
+            Twins(self._learners, lambda: self.episodes) if twin else own
+        )
+        self._base_rates: list[float] = [
+            learner.optimizer.param_groups[0]["lr"] for learner in self._learners
+        ]
         self._apply_rate()
 
     def take_statistics(self) -> dict[str, float]:
         figures = {"charts/epsilon": self.pace.epsilon(self.frame)}
-        figures["charts/learning_rate"] = self._rate()
+        figures["charts/learning_rate"] = self._base_rates[0] * self._rate_factor()
         return figures | self._take_loss("losses/td_loss")
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,15 +133,16 @@ class DqnAgent(Agent):
         draw, pace = self._random.random, self.pace
         if self.frame < pace.learning_starts or draw() < pace.epsilon(self.frame):
             return int(draw() * self._actions)
-        return self.learner.act(observation, pace.noisy)
+        return self._acting.act(observation, pace.noisy)
 
     def _learned(self, loss: float) -> None:
         self._count_update(loss)
         if self.updates % self.pace.target_every == 0:
-            self.learner.update_target(self.pace.target_tau)
+            self._acting.update_target(self.pace.target_tau)
 
-    def _rate(self) -> float:
-        return self._base_rate * self.pace.rate_factor(self.frame - self.frame % _RATE_EVERY)
+    def _rate_factor(self) -> float:
+        return self.pace.rate_factor(self.frame - self.frame % _RATE_EVERY)
 
     def _apply_rate(self) -> None:
-        self.learner.set_learning_rate(self._rate())
+        for learner, rate in zip(self._learners, self._base_rates, strict=True):
+            learner.set_learning_rate(rate * self._rate_factor())

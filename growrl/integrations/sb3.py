@@ -23,9 +23,10 @@ try:
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.monitor import Monitor
-    from stable_baselines3.common.utils import get_parameters_by_name
     from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
     from stable_baselines3.dqn.policies import QNetwork
+
+    from growrl.integrations.sb3_twin import as_model, refresh_statistics, train_ahead
 except ImportError as error:
     raise missing_extra("The Stable-Baselines3 callback", "sb3") from error
 
@@ -93,6 +94,7 @@ class TrackerCallback(BaseCallback):
             else DummyVecEnv([lambda: Monitor(mended(validation_env))])
         )
         self._tracker: Tracker | None = None
+        self._turns = self._rollout_start = 0
 
     @property
     def tracker(self) -> Tracker:
@@ -132,6 +134,7 @@ class TrackerCallback(BaseCallback):
                 surgery.wrap(net, example)
         own = model.lr_schedule
         self._rate = _ScaledRate(own.schedule if isinstance(own, _ScaledRate) else own)
+        self._rates = (self._rate, _ScaledRate(self._rate.schedule))  # as in `tracker.learners`
         tracker = Tracker(
             model.q_net,
             schedule,
@@ -150,23 +153,60 @@ class TrackerCallback(BaseCallback):
         self._env.seed(_VALIDATION_SEEDS + (model.seed or 0))
         self._take_over_changes()
 
+    def _on_rollout_start(self) -> None:
+        self._rollout_start = self.num_timesteps
+        self._give_turn(self._turns)
+
     def _on_step(self) -> bool:
         if self.num_timesteps - self._last >= self._every:
             self._last = self.num_timesteps
+            self._give_turn(0)
             self._validate()
+        if twin := self._twin():
+            twin._on_step()  # which updates its target network
+        self._turns += bool(self.locals["dones"][0])
+        self._give_turn(self._turns)
         return True
+
+    def _on_rollout_end(self) -> None:
+        self._give_turn(0)
+        if (twin := self._twin()) and self.num_timesteps > twin.learning_starts:
+            train_ahead(twin, self.num_timesteps - self._rollout_start)
+
+    def _on_training_end(self) -> None:
+        self._give_turn(0)
+
+    def _twin(self) -> DQN | None:
+        twin = self.tracker.twin
+        return twin and as_model(self.model, twin, self._rates[1])
+
+    def _give_turn(self, turn: int) -> None:
+        """The network and its twin act in turn, each for an episode of the first environment."""
+        learners, policy = self.tracker.learners, self.model.policy
+        if (actor := learners[turn % len(learners)].net) is not policy.q_net:
+            policy.add_module("q_net", actor.train(policy.q_net.training))
+
+    def _play(self, model: DQN) -> list[float]:
+        if self.tracker.twin:  # so that both play the same episodes
+            self._env.seed(_VALIDATION_SEEDS + (model.seed or 0) + self.num_timesteps)
+        returns, _ = evaluate_policy(
+            model, self._env, self._episodes, return_episode_rewards=True, warn=False
+        )
+        assert isinstance(returns, list)
+        return returns
 
     def _validate(self) -> None:
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, self._env)
-        returns, _ = evaluate_policy(
-            self.model, self._env, self._episodes, return_episode_rewards=True, warn=False
-        )
-        assert isinstance(returns, list)
-        for group in self.tracker.optimizer.param_groups:
-            group["lr"] = self._rate.factor * self._rate.schedule(1.0)
-        event = self.tracker.add_validation_score(returns)
+        returns, twin = self._play(self.model), self._twin()
+        twin_returns = self._play(twin) if twin else None
+        for learner, rate in zip(self.tracker.learners, self._rates, strict=False):
+            for group in learner.optimizer.param_groups:
+                group["lr"] = rate(1.0)
+        event = self.tracker.add_validation_score(returns, twin=twin_returns)
         self._take_over_changes()
+        if twin_returns:
+            self.logger.record("eval/twin_return", sum(twin_returns) / len(twin_returns))
         self.logger.record("eval/episodic_return", sum(returns) / len(returns))
         self.logger.record("size/parameters", surgery.count_parameters(self.model.q_net))
         self.logger.record("phase/growth", int(self.tracker.phase == "growth"))
@@ -178,13 +218,11 @@ class TrackerCallback(BaseCallback):
                 print(f"timestep {self.num_timesteps:,}, {decision}")
 
     def _take_over_changes(self) -> None:
-        model, initial = self.model, self._rate.schedule(1.0)
         # A schedule that warms up from zero has no initial rate to take a share of.
-        if initial:
-            self._rate.factor = self.tracker.optimizer.param_groups[0]["lr"] / initial
-        # SB3 keeps its own references to the running statistics, which a restructuring replaces.
-        model.batch_norm_stats = get_parameters_by_name(model.q_net, ["running_"])
-        model.batch_norm_stats_target = get_parameters_by_name(model.q_net_target, ["running_"])
+        if initial := self._rate.schedule(1.0):
+            for learner, rate in zip(self.tracker.learners, self._rates, strict=False):
+                rate.factor = learner.optimizer.param_groups[0]["lr"] / initial
+        refresh_statistics(self.model)
 
     def _build_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         policy = self.model.policy

@@ -27,6 +27,7 @@ from growrl.agents.vector import make_streams
 from growrl.errors import SettingError
 from growrl.runs.scoring import Protocol
 from growrl.runs.settings import Settings
+from growrl.tracking.tracker import Tracker
 
 _SURGERY_BATCH = 256
 
@@ -55,8 +56,8 @@ class Dqn:
     def loss(self, net: nn.Module, batch: Batch) -> torch.Tensor:
         return td_loss(net, self._target, batch, self._rule)
 
-    def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]:
-        settings, replay = self._settings, self._replay
+    def agent(self, tracker: Tracker) -> tuple[Agent, Backend]:
+        settings, replay, optimizer = self._settings, self._replay, tracker.optimizer
         torch_only = [key for key in ("prioritized", "noisy", "passes") if getattr(settings, key)]
         problem = skip_reason(self._net, optimizer, replay.dtype, settings.device)
         if torch_only or replay.stack > 1:
@@ -81,7 +82,8 @@ class Dqn:
         stream = EpisodeStream(_training_env(settings)(), EpisodeSeeds(settings.seed, "training"))
         scale = RewardScale() if settings.standardize_rewards else None
         seed = part_seed(settings.seed, "exploration")
-        return DqnAgent(stream, self._actions, learner, pace, seed, scale), backend
+        agent = DqnAgent(stream, self._actions, learner, pace, seed, scale, lambda: tracker.twin)
+        return agent, backend
 
 
 class Ppo:
@@ -102,7 +104,7 @@ class Ppo:
     def loss(self, net: nn.Module, batch: Experience) -> torch.Tensor:
         return ppo_loss(net, batch, self._rule)
 
-    def agent(self, optimizer: torch.optim.Optimizer) -> tuple[Agent, Backend]:
+    def agent(self, tracker: Tracker) -> tuple[Agent, Backend]:
         settings = self._settings
         backend = _backend(settings, "it covers DQN, not PPO")
         seeds = EpisodeSeeds(settings.seed, "training")
@@ -113,7 +115,7 @@ class Ppo:
         self._agent = PpoAgent(
             streams,
             self._net,
-            optimizer,
+            tracker.optimizer,
             self._rule,
             settings.rollout_steps,
             _decay(settings),

@@ -98,7 +98,7 @@ def assemble(settings: Settings) -> Parts:
         student=network,
         _referee=reevaluation.latest_wins,
     )
-    agent, backend = algorithm.agent(tracker.optimizer)
+    agent, backend = algorithm.agent(tracker)
     reevaluation.compiled = backend[0] == "fused"  # known only now: the learner needs the tracker
     return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, reevaluation, *backend)
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter
 from growrl.files import write_atomically
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_columns, read_events
-from growrl.tracking.plot import GREY, Curves, add_legend, draw_scores, timeline
+from growrl.tracking.plot import GREY, Curves, add_legend, draw_scores, draw_twin, timeline
 
 _INK = "#222222"
 _STRETCHES = 100  # over each of which the training returns are averaged
@@ -23,7 +23,8 @@ def curves(folder: RunFolder, summary: Mapping[str, Any]) -> Curves:
     """The run's logs, and the test result of `summary`."""
     frames, size, test = summary["frames"], summary["parameters"], summary["test_return_mean"]
     start = {"kind": "start", "phase": "normal", "parameters": summary["start_parameters"]}
-    figure, top, bottom = timeline(read_events(folder) or [start], "frame", frames)
+    events = read_events(folder)
+    figure, top, bottom = timeline(events or [start], "frame", frames)
     ended, returns = read_columns(folder.episodes, "frame", "return")
     counts, edges = np.histogram(ended, _STRETCHES, (0, frames))
     sums, used = np.histogram(ended, edges, weights=returns)[0], counts > 0
@@ -34,6 +35,8 @@ def curves(folder: RunFolder, summary: Mapping[str, Any]) -> Curves:
     if len(frame):
         label = "validation, ± standard error" if episodes.any() else "smoothed training score"
         draw_scores(top, frame, mean, sem, label)
+        twin = {e["frame"]: e["return_mean"] for e in events if e["kind"] == "twin"}
+        draw_twin(top, frame, [twin.get(at) for at in frame])
     label = f"exported policy: test return {test:.1f}"
     top.errorbar(frames, test, summary["test_return_sem"], fmt="D", color=_INK, label=label)
     title = "{env}, {network}, {recipe} recipe, {strategy}, seed {seed}".format(**summary)

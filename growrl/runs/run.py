@@ -103,7 +103,9 @@ class Run:
         line = {"frame": self.parts.agent.frame, **self._state(), **event}
         self._logs.event(line)
         if line["kind"] != "start":
-            self.observer.say("frame {frame:,}: {kind}: {reason}".format(**line))
+            self.observer.say(
+                "frame {frame:,}: {kind}: {reason}".format(**line), detail=line["kind"] == "twin"
+            )
 
     def record_reevaluations(self, state: Mapping[str, Any] | None = None) -> None:
         """Log the matches played, in `state` if the network has changed since."""
@@ -185,12 +187,13 @@ class Run:
         """Give the tracker a score, and log the score and what the tracker made of it."""
         parts, began = self.parts, time.perf_counter()
         score, row = self._validate()
+        twin = self._validate_twin(row["episodes"]) if parts.tracker.twin else None
         self.counters.validation_seconds += time.perf_counter() - began
         before = self._state()
         with parts.agent.paused():
             self._require_finite_weights()
             self._log_validation(row, surgery.dormant_share(parts.net, parts.sample_inputs()))
-            event = parts.tracker.add_validation_score(score)
+            event = parts.tracker.add_validation_score(score, twin=twin)
             if event.restructured:
                 self._size = surgery.size(parts.net)
         self.record_reevaluations(before)
@@ -218,6 +221,18 @@ class Run:
         counters.validation_return = result.mean
         cells = {"episodes": len(result.returns), "validation_frames": result.frames}
         return list(result.returns), {"return_mean": result.mean, "return_sem": result.sem, **cells}
+
+    def _validate_twin(self, episodes: int) -> list[float]:
+        """The twin's returns on the episodes that the network has just played."""
+        parts, seeds = self.parts, EpisodeSeeds(self.settings.seed, "validation")
+        first, frame = self.counters.validation_episodes - episodes, parts.agent.frame
+        result = evaluate(parts.agent.twin_act, parts.validation_env, seeds, episodes, first=first)
+        self.counters.validation_frames += result.frames
+        reason = f"the twin scores {format_return(result.mean, result.sem)}"
+        event = {"kind": "twin", "reason": reason, "return_mean": result.mean}
+        self.record(event | {"validation_frames": result.frames})
+        self._logs.scalars(frame, {"eval/twin_return": result.mean})
+        return list(result.returns)
 
     def _log_validation(self, cells: Mapping[str, Any], dormant: Mapping[str, float]) -> None:
         frame, phase, size = self.parts.agent.frame, self.parts.tracker.phase, self._size

@@ -197,6 +197,10 @@ class Settings(Options):
         """The frames between two moments at which the agent can be validated or restructured."""
         return self.environments * self.rollout_steps if self.agent == "ppo" else 1
 
+    @property
+    def can_train_twin(self) -> bool:
+        return self.agent == "dqn" and self.score == "validation"
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         for key, value in WITHOUT_REPLAY.items():
@@ -220,6 +224,13 @@ class Settings(Options):
             raise SettingError("double_q", "it needs the target network. Turn that on, or this off")
         if 0 < self.decay_end < self.decay_start:
             raise SettingError("decay_end", f"give at least decay_start ({self.decay_start:,})")
+        twins = any(self.schedule.settings(step).verdict == "twin" for step in self.schedule.plan)
+        if twins and not self.can_train_twin:
+            raise SettingError(
+                "schedule.verdict",
+                "a twin needs DQN, whose batches two networks can share, and validation episodes.",
+                "Use the verdict history or always",
+            )
         if self.schedule.mode != "max":
             raise SettingError("schedule.mode", "a run's score is a return, so it must be max")
         return self

@@ -6,7 +6,7 @@ from growrl.surgery.analysis import layers as _layers
 from growrl.surgery.analysis import state as _state
 from growrl.surgery.analysis.calling import call
 from growrl.surgery.analysis.dendrite_kinds import dendrite_kind
-from growrl.surgery.analysis.layers import Dendrite, dendrites_of, mask_of
+from growrl.surgery.analysis.layers import Dendrite, dendrites_of, mask_of, set_mask
 from growrl.surgery.analysis.layouts import register_layer
 from growrl.surgery.analysis.sizes import Size, count_parameters, size
 from growrl.surgery.analysis.state import is_wrapped

@@ -18,7 +18,7 @@ class Decision:
     phase: PhaseName
     parameters: int
     details: dict[str, Any] = field(default_factory=dict, hash=False)
-    """What a restructuring's operation reported, such as the units that it removed."""
+    """What an operation reported, such as the units removed; a verdict's difference and margin."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -37,6 +37,7 @@ class Row:
     standard_error: float | None
     phase: PhaseName
     parameters: int
+    twin_score: float | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import nn
 
 from growrl import surgery
 from growrl.errors import NothingToDoError
+from growrl.surgery.analysis.state import remember_tables
 from growrl.surgery.operations.placement import NoRoomError
 from growrl.tracking.applying import apply_step
 from growrl.tracking.best_networks import BestNetworks
@@ -18,6 +19,7 @@ from growrl.tracking.rates import LearningRates
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.steps.base import Context, Step
 from growrl.tracking.supplies import Supplies
+from growrl.tracking.twin import Twin
 
 
 class PlanExecutor:
@@ -33,6 +35,7 @@ class PlanExecutor:
     ) -> None:
         self.state, self.net, self.rates = state, state.net, rates
         self.best = BestNetworks()
+        self.twin: Twin | None = None
         self._schedule, self._supplies, self._seed = schedule, supplies, seed
         self._applied = 0
         self._snapshot: dict[str, Any] | None = None
@@ -41,21 +44,22 @@ class PlanExecutor:
 
     def remember(self) -> Callable[[], None]:
         """A function that puts back all that the train state's transaction does not."""
-        attributes = dict(vars(self))
-        scheduler, scheduler_state = self.rates.scheduler, self.rates.state_dict()
+        attributes, undo = dict(vars(self)), [self.rates.remember()]
+        if twin := self.twin:
+            undo += [twin.rates.remember(), remember_tables(twin.state.optimizer.param_groups)]
 
         def put_back() -> None:
             vars(self).update(attributes)
-            self.rates.scheduler = scheduler
-            self.rates.load_state_dict(scheduler_state)
+            for step in undo:
+                step()
 
         return put_back
 
     def parameters(self) -> int:
         return surgery.count_parameters(self.net)
 
-    def begin(self) -> None:
-        """Take the snapshot that `roll_back` returns to."""
+    def begin(self, *, twin: bool) -> None:
+        """Make what `roll_back` returns to: a snapshot, or a twin that learns on."""
         teacher, referee = self.best.teacher, self._supplies.referee
         if (
             teacher
@@ -66,7 +70,8 @@ class PlanExecutor:
             # It inherits the score that a student has to beat.
             winner = teacher._replace(network=surgery.capture(self.net))
             self.best = replace(self.best, teacher=winner)
-        self._snapshot = self._present()
+        self.twin = Twin(self.state, self.rates) if twin else None
+        self._snapshot = None if twin else _snapshot_of(self)
 
     def apply(self, step: Step, context: Context) -> tuple[str, dict[str, Any]]:
         """Say what changed, and give the details; or raise `NothingToDoError`."""
@@ -117,16 +122,14 @@ class PlanExecutor:
 
     def keep(self) -> None:
         self.best = self.best.after_keeping(self.parameters(), self._schedule.target_parameters)
-        self._snapshot = self._route = None
+        self._snapshot = self._route = self.twin = None
 
     def roll_back(self) -> None:
-        assert self._snapshot
-        self._restore(self._snapshot)
+        snapshot = _snapshot_of(self.twin) if self.twin else self._snapshot
+        assert snapshot
+        self._restore(snapshot)
         self.best = replace(self.best, trial=None)
-        self._snapshot = self._route = None
-
-    def _present(self) -> dict[str, Any]:
-        return {"rig": self.state.snapshot(), "scheduler": self.rates.state_dict()}
+        self._snapshot = self._route = self.twin = None
 
     def _restore(self, snapshot: Mapping[str, Any]) -> None:
         self.state.restore(snapshot["rig"])
@@ -134,7 +137,8 @@ class PlanExecutor:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "present": self._present(),
+            "present": _snapshot_of(self),
+            "twin": self.twin and _snapshot_of(self.twin),
             "snapshot": self._snapshot,
             "records": self.best.to_tree(),
             "seed": self._seed,
@@ -144,6 +148,10 @@ class PlanExecutor:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.twin = None
+        if state.get("twin"):
+            self._restore(state["twin"])
+            self.twin = Twin(self.state, self.rates)
         self._restore(state["present"])
         self._snapshot, self.best = state["snapshot"], BestNetworks.from_tree(state["records"])
         self._seed, self._applied = state["seed"], state["orders"]
@@ -157,3 +165,7 @@ class PlanExecutor:
         self.rates.restart(1.0)
         self.best = BestNetworks.from_tree(state["records"]).inherited()
         self.keep()
+
+
+def _snapshot_of(owner: PlanExecutor | Twin) -> dict[str, Any]:
+    return {"rig": owner.state.snapshot(), "scheduler": owner.rates.state_dict()}

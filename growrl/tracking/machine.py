@@ -1,4 +1,4 @@
-"""The phase machine: scores in, steps and decisions out. It touches no tensor and no file.
+"""The phase machine: scores in, steps and decisions out. No torch and no I/O.
 
     waiting --trigger--> stages --> growth --> trial --trigger--> keep or roll back
 
@@ -6,20 +6,30 @@ Only gradual steps have several stages, and only growing ones a growth phase.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from growrl.errors import NothingToDoError, NotYetError
 from growrl.plugins import label
 from growrl.tracking.clock import Clock
 from growrl.tracking.decisions import Decision, Event, Kind, Row
-from growrl.tracking.executor import PlanExecutor
 from growrl.tracking.pacing import Stage
 from growrl.tracking.plan import Task
 from growrl.tracking.progress import Attempt, Progress
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import History, Level, Score
 from growrl.tracking.steps.base import Context
-from growrl.tracking.verdicts import Verdict, change, judge_cut, judge_growth, oriented
+from growrl.tracking.verdicts import (
+    Verdict,
+    change,
+    judge_by_twin,
+    judge_cut,
+    judge_growth,
+    oriented,
+)
+
+if TYPE_CHECKING:
+    from growrl.tracking.executor import PlanExecutor
 
 _CHANGES = ("restructure", "switch", "rollback")
 _FORCED = "forced by the caller"
@@ -30,7 +40,7 @@ _SPENT = "the budget is spent"
 class PhaseMachine:
     """Takes the executor's network through the schedule's plan. All of its state is in `state`."""
 
-    def __init__(self, schedule: Schedule, tasks: Sequence[Task], executor: PlanExecutor) -> None:
+    def __init__(self, schedule: Schedule, tasks: Sequence[Task], executor: "PlanExecutor") -> None:
         self.schedule, self.tasks, self.executor = schedule, tuple(tasks), executor
         self._binding = next((i for i, task in enumerate(self.tasks) if task.binding), None)
         self._reset()
@@ -40,24 +50,27 @@ class PhaseMachine:
         if self.tasks:
             self._pace("waiting")
 
-    def smoothed_score(self, score: Score) -> Score:
+    def smoothed_score(self, score: Score, *, of_twin: bool = False) -> Score:
         """What the network that has just made `score` is probably worth. Ask before `advance`."""
-        return self.state.history.smoothed(self._upward(score), self.schedule.window)
+        state = self.state
+        history = state.attempt.history if of_twin and state.attempt else state.history
+        return history.smoothed(self._upward(score), self.schedule.window)
 
-    def advance(self, score: Score, *, force: bool = False) -> Event:
-        """Take one validation's score, and act on it."""
+    def advance(
+        self, score: Score, *, force: bool = False, twin: tuple[Score, Score] | None = None
+    ) -> Event:
+        """Take one validation's score, and act on it. `twin` is its score and the lead over it."""
         state = self.state
         state.validation += 1
         error = None if score.variance is None else score.variance**0.5
         size, earlier = self.executor.parameters(), len(state.decisions)
-        state.rows.append(Row(state.validation, score.mean, error, state.phase, size))
-        settings = self.schedule if state.complete else self._task.step
-        state.history.add(
-            self._upward(score),
-            warmup=settings.warmup,
-            window=self.schedule.window,
-            min_gain=settings.min_gain,
-        )
+        twin_score = twin[0].mean if twin else None
+        state.rows.append(Row(state.validation, score.mean, error, state.phase, size, twin_score))
+        self._add(state.history, score)
+        if twin and (attempt := state.attempt):
+            attempt.history = replace(attempt.history)  # a failed call goes back to the old one
+            self._add(attempt.history, twin[0])
+            attempt.leads += (self._upward(twin[1]),)
         if not state.complete:
             self._decide(force)
         changed = any(decision.kind in _CHANGES for decision in state.decisions[earlier:])
@@ -101,6 +114,11 @@ class PhaseMachine:
     def _upward(self, score: Score) -> Score:
         return Score(oriented(score.mean, self.schedule), score.variance)
 
+    def _add(self, history: History, score: Score) -> None:
+        schedule = self.schedule
+        own, upward = schedule if self.state.complete else self._task.step, self._upward(score)
+        history.add(upward, warmup=own.warmup, window=schedule.window, min_gain=own.min_gain)
+
     def _decide(self, force: bool) -> None:
         state, budget = self.state, self.schedule.budget
         spent = budget is not None and state.validation >= budget
@@ -137,7 +155,7 @@ class PhaseMachine:
                 raise NothingToDoError("the network already meets target_parameters")
             stages, interval = self._clock.stages(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
-            self.executor.begin()
+            self.executor.begin(twin=task.step.verdict == "twin" and not binding)
             done, details = self.executor.apply(task.step, self._context(1))
         except NotYetError as skip_reason:
             kind, done = "skip", _clause(skip_reason)
@@ -197,11 +215,12 @@ class PhaseMachine:
 
     def _end_trial(self, cause: str) -> None:
         state, task = self.state, self.state.task
+        learned_on = self.executor.twin is not None
         if self._give_verdict(cause):
             self._carry_on(cause, again=state.task == task)
         elif self._wait():
             same_timing = state.task == task or self._task.follows
-            state.ready = same_timing and self._task.trigger.outlasts_rollback
+            state.ready = same_timing and self._task.trigger.outlasts_rollback and not learned_on
             self._pace("waiting")
             if state.due == state.validation and self._task.trigger.automatic:
                 self._start("the budget leaves no time to wait")
@@ -226,6 +245,8 @@ class PhaseMachine:
         elif attempt.binding:
             story = change(attempt.before, self._level(), self.schedule)
             verdict = Verdict(True, f"{story}: a cut to target_parameters always stays")
+        elif attempt.leads:
+            verdict = judge_by_twin(attempt.leads, attempt.history, task.step, self.schedule)
         elif task.step.growth:
             verdict = judge_growth(attempt.before, self._level(), task.step, self.schedule)
         else:
@@ -235,16 +256,17 @@ class PhaseMachine:
             self.executor.release()
             state.stage = "trial"
             self._record("switch", f"{cause}; all parameters train again")
-        self._close(Verdict(verdict.keep, f"{cause}; {verdict.reason}"))
+        self._close(verdict._replace(reason=f"{cause}; {verdict.reason}"))
         return verdict.keep
 
     def _close(self, verdict: Verdict) -> None:
         state, attempt, task = self.state, self.state.attempt, self._task
         assert attempt
         state.attempt, state.stage = None, "waiting"
+        details = {"difference": verdict.difference, "margin": verdict.margin}
         if verdict.keep:
             self.executor.keep()
-            self._record("keep", verdict.reason)
+            self._record("keep", verdict.reason, details=details)
             if not task.step.growth:
                 # What the target cost cannot be won back by undoing later steps.
                 state.uncut = None if attempt.binding else state.uncut or attempt.before
@@ -253,7 +275,7 @@ class PhaseMachine:
                 self._next_task()
             return
         self.executor.roll_back()
-        self._record("rollback", verdict.reason)
+        self._record("rollback", verdict.reason, details=details)
         state.history, state.since = attempt.history, state.validation
         state.failures += 1
         if state.failures >= task.step.tries:
@@ -299,6 +321,8 @@ class PhaseMachine:
 
     def _enter(self, stage: Stage) -> None:
         self.state.history, self.state.since = History(), self.state.validation
+        if self.state.attempt:
+            self.state.attempt.leads = ()
         self._pace(stage)
 
     def _pace(self, stage: Stage) -> None:

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from growrl.errors import GrowrlError
 from growrl.tracking.progress import Progress
 
-BLUE, GREY, GREEN, RED = "#0072b2", "#8a8a8a", "#009e73", "#d55e00"
+BLUE, GREY, GREEN, RED, ORANGE = "#0072b2", "#8a8a8a", "#009e73", "#d55e00", "#e69f00"
 
 
 class Curves(Figure):
@@ -58,6 +58,12 @@ def draw_scores(axes: Axes, times: Any, means: Any, errors: Any, label: str) -> 
     axes.fill_between(times, means - errors, means + errors, color=BLUE, alpha=0.2, lw=0)
 
 
+def draw_twin(axes: Axes, times: Any, means: Any) -> None:
+    """`means` has None or NaN wherever no twin ran."""
+    if np.isfinite(means := np.array(means, float)).any():
+        axes.plot(times, means, color=ORANGE, marker=".", markersize=4, label="unchanged twin")
+
+
 def add_legend(figure: Figure) -> None:
     handles, labels = figure.axes[0].get_legend_handles_labels()
     entries = dict(zip(labels, handles, strict=True))
@@ -74,9 +80,9 @@ def plot_history(progress: Progress) -> Figure:
     ]
     figure, top, bottom = timeline(events, "validation", progress.validation)
     scores, errors = [row.score for row in rows], [row.standard_error for row in rows]
-    draw_scores(
-        top, [row.validation for row in rows], scores, errors, "validation, ± standard error"
-    )
+    times = [row.validation for row in rows]
+    draw_scores(top, times, scores, errors, "validation, ± standard error")
+    draw_twin(top, times, [row.twin_score for row in rows])
     top.set_ylabel("score")
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
     add_legend(figure)

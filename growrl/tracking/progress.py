@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from growrl.tracking.decisions import Decision, PhaseName, Row
 from growrl.tracking.pacing import Stage
-from growrl.tracking.scores import History, Level
+from growrl.tracking.scores import History, Level, Score
 
 
 @dataclass
@@ -17,11 +17,13 @@ class Attempt:
 
     before: Level
     history: History
-    """Of the phase that it interrupted, which goes on after a rollback."""
+    """Of the phase that it interrupted, which goes on after a rollback, and in a twin."""
     binding: bool
     stages: int
     interval: int
     stage: int = 0
+    leads: tuple[Score, ...] = ()
+    """By how much the network has been ahead of its twin, at each validation of this phase."""
 
 
 @dataclass

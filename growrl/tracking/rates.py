@@ -48,6 +48,22 @@ class LearningRates:
                 stacklevel=4,
             )
 
+    def copy_for(self, optimizer: Optimizer, scheduler: Any) -> "LearningRates":
+        """The rates of a copy of the optimizer and its scheduler."""
+        rates = copy.copy(self)
+        rates._optimizer, rates.scheduler = optimizer, scheduler
+        return rates
+
+    def remember(self) -> Callable[[], None]:
+        """A function that puts the scheduler back as it is now."""
+        scheduler, state = self.scheduler, self.state_dict()
+
+        def put_back() -> None:
+            self.scheduler = scheduler
+            self.load_state_dict(state)
+
+        return put_back
+
     def restart(self, share: float | None, factor: float = 1.0) -> None:
         """Just after the optimizer was rebuilt: start anew at `share` of the factory's rate.
 

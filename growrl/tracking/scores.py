@@ -26,8 +26,8 @@ class Score:
     variance: float | None = None
 
 
-def read_score(returns: Any) -> Score:
-    """The score of a number, or of a flat list, array or tensor of episode returns."""
+def read_returns(returns: Any) -> list[float]:
+    """The checked values of a number, or of a flat list, array or tensor of episode returns."""
     given = returns.tolist() if hasattr(returns, "tolist") else returns
     try:
         items = list(given) if hasattr(given, "__iter__") else [given]
@@ -46,10 +46,24 @@ def read_score(returns: Any) -> Score:
                 f"A score must be finite, and this one has {value}. It was not recorded. "
                 "Check whether training has diverged."
             )
+    return values
+
+
+def read_score(returns: Any) -> Score:
+    values = read_returns(returns)
     mean, count = fmean(values), len(values)
     if count == 1:
         return Score(mean)
     return Score(mean, math.fsum([(x - mean) ** 2 for x in values]) / (count - 1) / count)
+
+
+def read_lead(returns: Any, others: Any) -> Score:
+    """By how much `returns` beat `others`. Lists of one length are taken as the same episodes."""
+    ours, theirs = read_returns(returns), read_returns(others)
+    if len(ours) == len(theirs):
+        return read_score([own - other for own, other in zip(ours, theirs, strict=True)])
+    own, other = read_score(ours), read_score(theirs)
+    return Score(own.mean - other.mean, (own.variance or 0) + (other.variance or 0))
 
 
 @dataclass(frozen=True)

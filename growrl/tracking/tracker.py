@@ -21,9 +21,10 @@ from growrl.tracking.machine import PhaseMachine
 from growrl.tracking.progress import Progress
 from growrl.tracking.rates import LearningRates, SchedulerFactory
 from growrl.tracking.schedule import Schedule
-from growrl.tracking.scores import read_score
+from growrl.tracking.scores import Score, read_lead, read_score
 from growrl.tracking.steps.recycle import Recycle
 from growrl.tracking.supplies import Referee, Supplies
+from growrl.tracking.twin import Learner
 from growrl.tracking.verdicts import oriented
 
 if TYPE_CHECKING:
@@ -99,6 +100,17 @@ class Tracker:
         return self._executor.state.optimizer
 
     @property
+    def twin(self) -> Learner | None:
+        """The unchanged copy that a step with verdict="twin" is on trial against, if any."""
+        return self._executor.twin.learner if self._executor.twin else None
+
+    @property
+    def learners(self) -> tuple[Learner, ...]:
+        """The network and then the twin, if any: each with `net`, `followers` and `optimizer`."""
+        own = Learner(self._executor.net, self._executor.state.followers, self.optimizer)
+        return (own, self.twin) if self.twin else (own,)
+
+    @property
     def scheduler(self) -> Any:
         """The present scheduler, or None. A restart of the learning rate replaces it."""
         return self._executor.rates.scheduler
@@ -137,32 +149,48 @@ class Tracker:
             return None
         return Best(record.validation, oriented(record.merit, self.schedule), record.parameters)
 
-    def add_validation_score(self, returns: Any, force: bool = False) -> Event:
+    def add_validation_score(self, returns: Any, force: bool = False, *, twin: Any = None) -> Event:
         """Record a validation of the network as it is now, and act on it.
 
         `returns` is the list of episode returns, or one number. `force` ends the phase now.
+        `twin` is the twin's returns on the same episodes, for as long as there is one.
         If anything but `on_decision` raises, the call has changed nothing.
         """
-        score, executor, state = read_score(returns), self._executor, self._machine.state
-        with self._state().transaction():
-            steps = [step for task in self._machine.tasks[state.task :] for step in task.steps]
-            executor.best = executor.best.offer(
-                executor.net,
-                self._machine.smoothed_score(score),
-                state.validation + 1,
-                on_trial=state.attempt is not None,
-                teaching=any("teacher" in step.needs for step in steps),
+        score, executor = read_score(returns), self._executor
+        if (twin is None) != (executor.twin is None):
+            raise GrowrlError(
+                "A twin runs from a step with verdict='twin' to its verdict, and just now "
+                f"{'one does' if executor.twin else 'none does'}. Train each of tracker.learners, "
+                "and pass twin=tracker.twin and play(tracker.twin.net)."
             )
+        twins = None if twin is None else (read_score(twin), read_lead(returns, twin))
+        with self._state().transaction():
+            self._offer(executor.net, score, of_twin=False)
             executor.rates.step(score.mean)
-            event = self._machine.advance(score, force=force)
+            if executor.twin and twins:
+                self._offer(executor.twin.learner.net, twins[0], of_twin=True)
+                executor.twin.rates.step(twins[0].mean)
+            event = self._machine.advance(score, force=force, twin=twins)
         if self._on_decision:
             for decision in event.decisions:
                 self._on_decision(decision)
         return event
 
+    def _offer(self, net: nn.Module, score: Score, *, of_twin: bool) -> None:
+        """Enter `net` among the best networks. A twin has the structure that was last kept."""
+        machine, state = self._machine, self._machine.state
+        steps = [step for task in machine.tasks[state.task :] for step in task.steps]
+        self._executor.best = self._executor.best.offer(
+            net,
+            machine.smoothed_score(score, of_twin=of_twin),
+            state.validation + 1,
+            on_trial=state.attempt is not None and not of_twin,
+            teaching=any("teacher" in step.needs for step in steps),
+        )
+
     def _recycle(self) -> None:
-        """Not public: the upkeep behind a run's `recycle_every`. A growth phase skips it."""
-        if self.phase == "normal":
+        """Not public: a run's `recycle_every`. A growth phase or a twin's trial skips it."""
+        if self.phase == "normal" and not self.twin:
             with self._state().transaction():
                 self._executor.upkeep(Recycle(layers=None))
 

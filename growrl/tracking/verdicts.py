@@ -1,16 +1,22 @@
 """Whether a restructuring stays, with the reason in the user's own units."""
 
-from statistics import NormalDist
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, variance
 from typing import NamedTuple
 
 from growrl.tracking.schedule import Schedule
-from growrl.tracking.scores import Level, exceeds, standard_error
+from growrl.tracking.scores import History, Level, Score, exceeds, standard_error
 from growrl.tracking.steps.base import Step
 
 
 class Verdict(NamedTuple):
     keep: bool
     reason: str
+    difference: float | None = None
+    """By how much the step has made the score better."""
+    margin: float | None = None
+    """What the difference had to exceed."""
 
 
 def judge_growth(before: Level, after: Level, step: Step, schedule: Schedule) -> Verdict:
@@ -18,7 +24,8 @@ def judge_growth(before: Level, after: Level, step: Step, schedule: Schedule) ->
     needed = max(_noise(before, after, schedule), step.min_gain * abs(before.value))
     keep = exceeds(after.value, before.value + needed)
     outcome = "better by more than" if keep else "not better by more than"
-    return Verdict(keep, f"{change(before, after, schedule)}: {outcome} the {needed:.3g} required")
+    reason = f"{change(before, after, schedule)}: {outcome} the {needed:.3g} required"
+    return Verdict(keep, reason, after.value - before.value, needed)
 
 
 def judge_cut(before: Level, after: Level, uncut: Level, step: Step, schedule: Schedule) -> Verdict:
@@ -27,7 +34,7 @@ def judge_cut(before: Level, after: Level, uncut: Level, step: Step, schedule: S
     tolerated, noise = step.tolerance * abs(uncut.value), _noise(bar, after, schedule)
     story = change(before, after, schedule)
     if not exceeds(before.value, after.value):
-        return Verdict(True, f"{story}: no loss")
+        return Verdict(True, f"{story}: no loss", after.value - before.value, -tolerated - noise)
     keep = not exceeds(bar.value - tolerated - noise, after.value)
     return Verdict(
         keep,
@@ -35,7 +42,26 @@ def judge_cut(before: Level, after: Level, uncut: Level, step: Step, schedule: S
         f"{'' if bar is before else ' since before the first cut'}, "
         f"{'within' if keep else 'beyond'} the tolerance of {tolerated:.3g} "
         f"plus {noise:.3g} for noise",
+        after.value - bar.value,
+        -tolerated - noise,
     )
+
+
+def judge_by_twin(leads: Sequence[Score], twin: History, step: Step, schedule: Schedule) -> Verdict:
+    """`leads` are the network's over its twin, whose own scores end `twin`."""
+    late = leads[len(leads) // 4 :]
+    means = [lead.mean for lead in late]
+    scatter = max(fmean(lead.variance or 0 for lead in late), variance(means) if means[1:] else 0)
+    noise = NormalDist().inv_cdf(schedule.confidence) * math.sqrt(scatter / len(late))
+    lead, level = fmean(means), fmean(score.mean for score in twin.recent[-len(late) :])
+    scale = abs(level)
+    margin = max(noise, step.min_gain * scale) if step.growth else -noise - step.tolerance * scale
+    keep = exceeds(lead, margin) if step.growth else not exceeds(margin, lead)
+    reason = (
+        f"it scores {oriented(level + lead, schedule):.4g} and its twin "
+        f"{oriented(level, schedule):.4g}: a lead of {lead:.3g}, where {margin:.3g} is required"
+    )
+    return Verdict(keep, reason if keep else f"{reason}; the twin takes over", lead, margin)
 
 
 def change(before: Level, after: Level, schedule: Schedule) -> str:

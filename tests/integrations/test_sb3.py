@@ -170,3 +170,34 @@ def test_a_validation_on_seaquest_ends_though_the_policy_never_moves():
     env = gym.wrappers.TransformReward(gym.make(spec), count)
     model.learn(52, TrackerCallback(growrl.Schedule(plan=[]), env, validate_every=2, episodes=1))
     assert len(steps) == 10_000
+
+
+class Nothing(growrl.Step):
+    def apply(self, net, context):
+        pass
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"gradient_steps": -1, "learning_rate": lambda left: left / 99}]
+)
+def test_a_twin_learns_from_the_same_batches_takes_turns_and_plays_the_same_episodes(more):
+    given = {"learning_starts": 50, "target_update_interval": 20, "seed": 0} | more
+    model = sb3.DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [8]}, **given)
+    schedule = growrl.Schedule(
+        plan=[Nothing()], verdict="twin", trigger="fixed", first=1, every=50, budget=100
+    )
+    callback = TrackerCallback(schedule, gym.make("CartPole-v1"), validate_every=50, episodes=2)
+    model.learn(104, callback=callback)
+    twin, acted = callback.tracker.twin, []
+    start = twin.net.q_net[0].weight.clone()
+    predict = model.predict
+    model.predict = lambda *a, **k: acted.append(model.policy.q_net) or predict(*a, **k)
+    model.learn(40, callback=callback, reset_num_timesteps=False)
+    del model.predict
+    assert set(acted) == {model.q_net, twin.net} and model.policy.q_net is model.q_net
+    model.learn(200, callback=callback, reset_num_timesteps=False)
+    assert not torch.equal(twin.net.q_net[0].weight, start)
+    for one, other in ((model.q_net, twin.net), (model.q_net_target, twin.followers[0])):
+        assert all(map(torch.equal, one.parameters(), other.parameters()))
+    rows = callback.tracker.history[1:]
+    assert rows and all(row["score"] == row["twin_score"] for row in rows)

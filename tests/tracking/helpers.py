@@ -12,13 +12,15 @@ from growrl.tracking.scores import read_score
 class Sized:
     """Growth adds 100 parameters; a cut halves them, or goes to the target in the end."""
 
+    twin = None
+
     def __init__(self):
         self.size, self.saved, self.held, self.orders = 1000, None, False, []
 
     def parameters(self):
         return self.size
 
-    def begin(self):
+    def begin(self, twin):
         assert self.saved is None
         self.saved = self.size
 

@@ -1,0 +1,77 @@
+"""Twins in growrl's own loop, with both learners."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import growrl
+from growrl.errors import InterruptedWorkError, SettingError
+from growrl.runs import launch
+from growrl.runs.assembly import assemble
+from growrl.runs.folder import RunFolder
+from growrl.runs.history import read_events
+from growrl.runs.recipes import resolve
+from tests.runs.helpers import Listener, outcome, tiny
+
+SCHEDULE = {
+    "plan": [{"step": "dendrites", "min_gain": 1000}, {"step": "widen", "growth_patience": 0}],
+    "verdict": "twin",
+    "target_parameters": None,
+}
+each_backend = pytest.mark.parametrize("backend", ["fused", "torch"])
+
+
+@each_backend
+def test_a_run_logs_both_and_resumes_bit_for_bit(tmp_path, backend):
+    settings = tiny(backend=backend, frames=1100, schedule=SCHEDULE)
+    summary = launch.start(settings, tmp_path / "straight")
+    events = read_events(RunFolder(tmp_path / "straight"))
+    assert [e["frame"] for e in events if e["kind"] == "twin"][:4] == [400, 500, 600, 700]
+    (verdict,) = [e for e in events if e["kind"] == "rollback" and e["step"] == "dendrites"]
+    assert verdict["details"]["difference"] < verdict["details"]["margin"]
+    assert summary["frames"] == 1100
+
+    with pytest.raises(InterruptedWorkError):
+        launch.start(settings, tmp_path / "run", Listener(stop_at=400))
+    with pytest.raises(InterruptedWorkError):
+        launch.resume(tmp_path / "run", {}, Listener(stop_at=600))
+    launch.resume(tmp_path / "run")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "straight")
+
+
+@each_backend
+@pytest.mark.parametrize("more", [{}, {"prioritized": True}])
+def test_both_learn_from_the_same_batches_and_take_turns_to_act(backend, more):
+    class Nothing(growrl.Step):
+        def apply(self, net, context):
+            pass
+
+    schedule = SCHEDULE | {"plan": [Nothing()], "lr_restart": None}
+    parts = assemble(
+        tiny(backend="auto" if backend == "fused" else backend, schedule=schedule, **more)
+    )
+    agent, tracker = parts.agent, parts.tracker
+    agent.advance(200)
+    with agent.paused():
+        tracker.add_validation_score(1, force=True)
+        start = tracker.twin.net.head.weight.clone()
+    own, twin = agent._learners
+    acted = set()
+    with (
+        patch.object(own, "act", lambda *_: acted.add(("own", agent.episodes % 2)) or 0),
+        patch.object(twin, "act", lambda *_: acted.add(("twin", agent.episodes % 2)) or 0),
+    ):
+        agent.advance(600)
+    assert acted == {("own", 0), ("twin", 1)}
+    with agent.paused():
+        ours, theirs = tracker.learners
+        assert not torch.equal(theirs.net.head.weight, start)
+        for one, other in ((ours.net, theirs.net), (ours.followers[0], theirs.followers[0])):
+            assert all(map(torch.equal, one.parameters(), other.parameters()))
+
+
+@pytest.mark.parametrize("given", [{"recipe": "ppo"}, {"score": "training"}])
+def test_a_twin_is_refused_where_none_can_be_trained_or_scored(given):
+    with pytest.raises(SettingError, match="a twin needs DQN"):
+        resolve({"env": "CartPole-v1", "schedule": SCHEDULE, **given})
