@@ -8,7 +8,7 @@ from growrl.agents.names import environment_id, is_minatar, looks_like_atari
 from growrl.errors import GrowrlError, SettingError
 from growrl.options import clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings
-from growrl.runs.strategies import strategy_settings, student_schedule
+from growrl.runs.strategies import strategy_settings, student_schedule, twin_schedule
 from growrl.tracking.schedule import Schedule
 
 RECIPES: dict[Recipe, dict[str, Any]] = {
@@ -141,7 +141,8 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     settings = Settings(**merge(base, given))
     if "plan" in given.get("schedule", {}):
         return settings
-    return Settings(**merge(base, {"schedule": student_schedule(settings)}, given))
+    schedule = student_schedule(settings) | twin_schedule(settings)
+    return Settings(**merge(base, {"schedule": schedule}, given))
 
 
 def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:

@@ -29,6 +29,15 @@ def strategy_settings(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
+def twin_schedule(settings: Settings) -> dict[str, Any]:
+    """What `grow` adds where a twin can be trained. Both get one rate, so only growth differs."""
+    if settings.strategy != "grow" or not settings.can_train_twin:
+        return {}
+    if "verdict" in settings.schedule.model_fields_set and settings.schedule.verdict != "twin":
+        return {}
+    return {"verdict": "twin", "lr_restart": None, "retry_lr_factor": 1.0}
+
+
 def student_schedule(settings: Settings) -> dict[str, Any]:
     """What `grow-prune` does in place of its plain plan, or nothing where this was not tuned.
 

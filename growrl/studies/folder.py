@@ -91,7 +91,7 @@ class StudyFolder:
             with suppress(ValueError, AttributeError):
                 stored = json.loads(path.read_bytes())
                 if "preprocessing" not in stored.get("settings", stored):
-                    return {"preprocessing": "release-1"}
+                    return {"preprocessing": "release-1", "schedule": {"verdict": "history"}}
         return {}
 
     def read_manifest(self) -> Manifest:

@@ -1,5 +1,6 @@
 """Twins in growrl's own loop, with both learners."""
 
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +13,8 @@ from growrl.runs.assembly import assemble
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
 from growrl.runs.recipes import resolve
+from growrl.studies.folder import StudyFolder
+from growrl.studies.sweep import plan_sweep
 from tests.runs.helpers import Listener, outcome, tiny
 
 SCHEDULE = {
@@ -75,3 +78,29 @@ def test_both_learn_from_the_same_batches_and_take_turns_to_act(backend, more):
 def test_a_twin_is_refused_where_none_can_be_trained_or_scored(given):
     with pytest.raises(SettingError, match="a twin needs DQN"):
         resolve({"env": "CartPole-v1", "schedule": SCHEDULE, **given})
+
+
+@pytest.mark.parametrize(
+    "given, verdict, restart",
+    [
+        ({}, "twin", None),
+        ({"schedule": {"verdict": "history"}}, "history", 1),
+        ({"schedule": {"plan": ["dendrites"]}}, "history", 1),  # as in a run folder of release 1
+        ({"recipe": "ppo"}, "history", 1),
+    ],
+)
+def test_grow_has_a_twin_wherever_it_can_and_is_not_told_otherwise(given, verdict, restart):
+    schedule = resolve({"env": "breakout", "strategy": "grow", **given}).schedule
+    assert (schedule.verdict, schedule.lr_restart) == (verdict, restart)
+
+
+def test_a_stored_study_keeps_the_verdict_that_it_was_made_with(tmp_path):
+    stored = StudyFolder(Path(__file__).parents[2] / "experiments/results/final")
+    study = tmp_path / "grow.toml"
+    study.write_text(
+        'games = "breakout"\nseeds = 1\n[settings]\nrecipe = "fast"\nvalidate_every = "25k"\n'
+        '[arms.grow]\nstrategy = "grow"\nnetwork = "conv:3x24"\nschedule.max_parameters = 6600\n'
+    )
+    ((_, old),) = plan_sweep(study, stored).listing()
+    ((_, new),) = plan_sweep(study, StudyFolder(tmp_path / "new")).listing()
+    assert stored.done(old) and new.settings.schedule.verdict == "twin"
