@@ -2,16 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
 from growrl.plugins import fault, running
 from growrl.surgery.analysis.calling import call_as, first_line, map_tensors, placement, tensors_in
 from growrl.surgery.analysis.layers import dendrites_of, stages_of
+from growrl.surgery.analysis.lazy import materialize
 from growrl.surgery.analysis.sizes import count_masked, count_parameters, macs_by_layer
-from growrl.surgery.analysis.state import ATTRIBUTE, Convention, Wrapping, autograd, observing
+from growrl.surgery.analysis.state import (
+    ATTRIBUTE,
+    Convention,
+    Wrapping,
+    autograd,
+    observing,
+    uncompiled,
+)
 from growrl.surgery.operations.selection import OPERATIONS, NetworkAnalysis
 
 Net = TypeVar("Net", bound=nn.Module)
@@ -49,11 +59,17 @@ def wrap(
     """
     if not isinstance(net, nn.Module):
         raise GrowrlError(f"wrap takes an instance of nn.Module, not a {type(net).__name__}.")
-    if hasattr(net, "_orig_mod") or type(net).__module__.startswith("torch.jit"):
-        raise GrowrlError("The network is compiled or scripted. Wrap the plain module instead.")
+    if isinstance(net, torch.jit.ScriptModule):
+        raise GrowrlError("The network is scripted or traced. Wrap the plain module instead.")
+    if uncompiled(net) is not net:
+        wrap(uncompiled(net), example_input, action_values=action_values)
+        return net
     device, dtype = placement(net)
     with autograd(False):
         example = map_tensors(lambda t: t.detach().to(device, copy=True), example_input)
+        # Under autocast a network takes half precision too, but it is measured without autocast.
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            example = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, example)
     if not tensors_in(example):
         raise GrowrlError("example_input holds no tensor. Give a batch that the network takes.")
     convention, outputs = _convention(net, example)
@@ -79,10 +95,15 @@ def _convention(net: nn.Module, example: Any) -> tuple[Convention, Any]:
     elif isinstance(example, Mapping):
         conventions.insert(0, "kwargs")
     errors = []
+
     for convention in conventions:
+        run = partial(call_as, convention, net, map_tensors(torch.clone, example))
         try:
+            materialize(net, run)
             with observing(net):
-                outputs = call_as(convention, net, map_tensors(lambda t: t.clone(), example))
+                outputs = run()
+        except GrowrlError:
+            raise
         except Exception as error:
             errors.append(error)
             continue

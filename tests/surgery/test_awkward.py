@@ -162,7 +162,7 @@ def test_arguments_by_keyword_and_an_example_without_a_batch_axis():
         (lambda net: surgery.prune(net, criterion="tailor"), "Did you mean 'taylor'"),
         (lambda net: surgery.prune(net, criterion="taylor", batches=X), "needs batches and"),
         (lambda net: surgery.prune(net, criterion="activation"), "needs batches"),
-        (lambda net: surgery.widen(net, "fc", 0), "from 1 up"),
+        (lambda net: surgery.widen(net, "fc", 0), "from 1 to 100,000"),
         (lambda net: surgery.widen(net, "fc", 2.5), "whole number"),
         (lambda net: surgery.widen(net, seed=-1), "seed must be"),
         (lambda net: surgery.add_dendrites(net, activation="sigmod"), "Did you mean 'sigmoid'"),

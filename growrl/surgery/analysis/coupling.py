@@ -80,7 +80,8 @@ def _marked_outputs(trace: Trace, markers: dict[nn.Module | None, _Marker]) -> l
     def visit(layer: nn.Module, inputs: list[Tensor], _: Callable[..., Any]) -> Any:
         return map_tensors(partial(mark, layer, inputs), next(recorded)[1])
 
-    mark(None, trace.replay(visit, traced=True), torch.zeros(1))
+    outputs = [output for path in trace.replay(visit, traced=True) for output in path.outputs]
+    mark(None, outputs, torch.zeros(1))
     return ends
 
 

@@ -1,18 +1,19 @@
 """Groups of units that must be added or removed together, and the layers that follow them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from growrl.surgery.analysis.calling import first_line
-from growrl.surgery.analysis.coupling import find_readers
+from growrl.surgery.analysis.calling import first_line, shapes_in
+from growrl.surgery.analysis.coupling import Readers, find_readers
 from growrl.surgery.analysis.layers import groups_of
 from growrl.surgery.analysis.layouts import Layout, layout_of, own_tensors, width_of
 from growrl.surgery.analysis.paths import Trace
-from growrl.surgery.analysis.positions import MixedUnitsError, Site, locate
+from growrl.surgery.analysis.positions import Site, locate
+from growrl.surgery.analysis.state import wrapping_of
 
 IS_OUTPUT = "its units are outputs of the network"
 
@@ -80,41 +81,102 @@ def find_groups(trace: Trace, left_alone: Mapping[nn.Module, str]) -> list[Group
     except Exception as error:
         reason = f"autograd cannot trace the network ({first_line(error)})"
         return [Group([layer], width_of(layer), locked=reason) for layer in makers]
-    groups: list[Group] = []
-    for maker in makers:
-        group, readers = Group([maker], width_of(maker)), reached[maker]
-        stuck = [layer for layer in names if layer in readers and layer in left_alone]
-        if None in readers or not (stuck or any(r and makes_units(r) for r in readers)):
+    found = {maker: Group([maker], width_of(maker)) for maker in makers}
+    for maker, group in found.items():
+        readers = reached[maker]
+        stuck = [layer for layer in left_alone if layer in readers]
+        if None in readers or not (stuck or any(r and r in found for r in readers)):
             group.locked = IS_OUTPUT
         elif stuck:
             group.locked = f"it feeds {names[stuck[0]]!r}, which is left alone"
-        else:
-            try:
-                group.sites = locate(trace, maker, [r for r in names if r in readers])
-            except MixedUnitsError as error:
-                group.locked = f"its units are mixed on their way to {names[error.args[0]]!r}"
-            except Exception as error:
-                group.locked = f"its units cannot be followed ({first_line(error)})"
+    _tie_sums(found, reached)
+    fed = {g: {r for m in g.makers for r in reached[m] if r} for g in found.values()}
+    for batch in apart((group for group in fed if not group.locked), fed.__getitem__):
+        _locate(trace, {group: fed[group] for group in batch})
+    unreached = [layer for layer in names if layer not in trace.called]
+    extras = _sizes_to_append(trace, unreached)
+    groups: list[Group] = []
+    for group in fed:
         if not group.locked and not group.readers:
             group.locked = "its units cannot be followed to the next layer"
-        for layer in names:
-            if layer not in trace.called and not group.locked and _might_read(layer, group):
+        for layer in unreached:
+            if not group.locked and _might_read(layer, group, extras):
                 group.locked = f"it may feed {names[layer]!r}, which the example does not reach"
         for other in [other for other in groups if _overlap(group, other)]:
             groups.remove(other)
             group = _merge(other, group, names)
         groups.append(group)
-    return sorted(groups, key=lambda group: makers.index(group.makers[0]))
+    order = {maker: index for index, maker in enumerate(makers)}
+    return sorted(groups, key=lambda group: order[group.makers[0]])
 
 
-def _might_read(unreached: nn.Module, group: Group) -> bool:
-    """A layer that only training or another method calls must still fit afterwards."""
-    sizes = {group.width, *(len(site.units) for site in group.sites.values())}
-    layout, tensors = layout_of(unreached), own_tensors(unreached)
+def apart(
+    groups: Iterable[Group], layers_of: Callable[[Group], Collection[nn.Module]]
+) -> list[list[Group]]:
+    """The groups in a few batches, within each of which no two have a layer in common."""
+    batches: list[tuple[list[Group], set[nn.Module]]] = []
+    for group in groups:
+        own = layers_of(group)
+        batch = next((batch for batch in batches if batch[1].isdisjoint(own)), None)
+        if batch is None:
+            batches.append(batch := ([], set()))
+        batch[0].append(group)
+        batch[1].update(own)
+    return [members for members, _ in batches]
+
+
+def _tie_sums(found: dict[nn.Module, Group], reached: Mapping[nn.Module, Readers]) -> None:
+    """Layers that each fill the whole input of one reader are summed, and can be located as one."""
+    inputs = {m: _input_sizes(m) for m in found}
+    filled: dict[nn.Module, nn.Module] = {}
+    for maker in [maker for maker, group in found.items() if not group.locked]:
+        for reader in (r for r in reached[maker] if r and inputs.get(r) == {found[maker].width}):
+            first, second = found[filled.setdefault(reader, maker)], found[maker]
+            if first is not second:
+                found.update(dict.fromkeys(second.makers, first))
+                first.makers = [layer for layer, group in found.items() if group is first]
+
+
+def _locate(trace: Trace, readers: Mapping[Group, set[nn.Module]]) -> None:
+    """Fill in the sites of groups that have no reader in common, or lock them."""
+    owners = {layer: group for group in readers for layer in readers[group]}
+    try:
+        sites = locate(trace, {maker for group in readers for maker in group.makers}, owners)
+    except Exception as error:
+        for group in readers:
+            if len(readers) > 1:
+                _locate(trace, {group: readers[group]})
+            else:
+                group.locked = f"its units cannot be followed ({first_line(error)})"
+        return
+    for layer, site in sites.items():
+        if site is not None:
+            owners[layer].sites[layer] = site
+        elif not owners[layer].locked:
+            owners[layer].locked = f"its units are mixed on their way to {trace.names[layer]!r}"
+
+
+def _input_sizes(layer: nn.Module) -> set[int]:
+    """The number of the layer's inputs or, for an unknown type, all that it could be."""
+    layout, tensors = layout_of(layer), own_tensors(layer)
     if layout is None:
-        return any(size in sizes for p in unreached.parameters() for size in p.shape[1:])
-    axes = layout.inputs or layout.outputs
-    return any(tensors[key].shape[dim] in sizes for key, dim in axes.items() if key in tensors)
+        return {size for parameter in layer.parameters() for size in parameter.shape[1:]}
+    axes, groups = layout.inputs or layout.outputs, groups_of(layer) if layout.inputs else 1
+    return {tensors[key].shape[dim] * groups for key, dim in axes.items() if key in tensors}
+
+
+def _sizes_to_append(trace: Trace, unreached: Iterable[nn.Module]) -> set[int]:
+    """What a head may read beside some features: an action, the input, or an embedding."""
+    ends = shapes_in([wrapping_of(trace.net).example, trace.paths[0].outputs])
+    embeddings = {m.embedding_dim for m in unreached if isinstance(m, nn.Embedding)}
+    return {0, 1, *(shape[-1] for shape in ends if len(shape) > 1), *embeddings}
+
+
+def _might_read(unreached: nn.Module, group: Group, extras: set[int]) -> bool:
+    """A layer that only another method calls must still fit afterwards."""
+    sizes = {group.width, *(len(site.units) for site in group.sites.values())}
+    fitting = {size + extra for size in sizes for extra in (*extras, size)}
+    return not fitting.isdisjoint(_input_sizes(unreached))
 
 
 def _overlap(first: Group, second: Group) -> bool:

@@ -4,15 +4,16 @@ A layer keeps its object and its class. Only while it has dendrites or a mask do
 `forward` of its own, so a wrapped network without them runs exactly the code that it ran before.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import cast
+from typing import NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from growrl.plugins import fault
+from growrl.errors import GrowrlError
+from growrl.plugins import fault, running
 
 MASK = "weight_mask"
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,6 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 KINDS: dict[str, type[nn.Module]] = {"linear": nn.Linear, "conv1d": nn.Conv1d, "conv2d": nn.Conv2d}
 
+Entry = TypeVar("Entry")
 Host = nn.Linear | nn.Conv1d | nn.Conv2d
 
 
@@ -59,6 +61,8 @@ class Dendrite(nn.Module):
         if index and self.has_drive:
             self.links = nn.Parameter(torch.zeros(index, units))
         self.to(layer.weight).train(layer.training)
+        if self.has_drive:
+            self.weight.data = laid_out_like(layer.weight, self.weight.data)
         if not layer.weight.requires_grad:
             self.requires_grad_(False)
 
@@ -95,9 +99,14 @@ class Dendrites(nn.ModuleList):
     """A layer's dendrites. The type tells them from a user's own attribute of the same name."""
 
 
+def _entry(table: Mapping[str, Entry], key: str) -> Entry | None:
+    """A scripted module's tables are no dicts, and hold nothing of growrl's."""
+    return table.get(key) if isinstance(table, dict) else None
+
+
 def dendrites_of(layer: nn.Module) -> Sequence[Dendrite]:
     """The layer's dendrites, oldest first."""
-    found = layer._modules.get("dendrites")
+    found = _entry(layer._modules, "dendrites")
     dendrites = cast(list[Dendrite], list(found)) if isinstance(found, Dendrites) else []
     for dendrite in dendrites:
         vars(dendrite).setdefault("layer", layer)  # One that growrl 0.1 pickled lacks it.
@@ -113,7 +122,7 @@ def stacked_dendrites(layer: nn.Module) -> Sequence[Dendrite]:
 def mask_of(stage: nn.Module) -> Tensor | None:
     """Which weights of a layer or dendrite remain (True), or None if it is dense."""
     # `torch.nn.utils.prune` keeps a float buffer of the same name.
-    mask = stage._buffers.get(MASK)
+    mask = _entry(stage._buffers, MASK)
     return mask if mask is not None and mask.dtype == torch.bool else None
 
 
@@ -131,6 +140,14 @@ def effective_weight(stage: nn.Module) -> Tensor:
     """The weight that a layer or dendrite computes with."""
     mask = mask_of(stage)
     return weight_of(stage) if mask is None else weight_of(stage) * mask
+
+
+def laid_out_like(old: Tensor, values: Tensor) -> Tensor:
+    """`values`, of any size, channels last in memory if `old` is and contiguous otherwise."""
+    # Unlike `is_contiguous`, the strides still tell when there is only one channel.
+    if old.ndim == values.ndim == 4 and old.stride(1) < old.stride(2):
+        return values.clone(memory_format=torch.channels_last)
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 def kind_of(module: nn.Module) -> str:
@@ -182,8 +199,18 @@ def _choose_forward(layer: nn.Module) -> None:
     if dendrites_of(layer) or mask_of(layer) is not None:
         # Unlike a closure, a partial follows the layer into a deep copy.
         vars(layer)["forward"] = partial(_forward, cast(Host, layer))
-    elif not has_foreign_forward(layer):
-        vars(layer).pop("forward", None)
+        # Torch's converters go by a layer's class, and would drop what this `forward` adds.
+        vars(layer).update(qconfig=None, __prepare_scriptable__=_refuse_scripting)
+    elif "forward" in vars(layer) and not has_foreign_forward(layer):
+        for key in ("forward", "qconfig", "__prepare_scriptable__"):
+            vars(layer).pop(key, None)
+
+
+def _refuse_scripting() -> NoReturn:
+    raise GrowrlError(
+        "torch.jit.script reads a layer's class, which knows nothing of its dendrites or mask. "
+        "Use torch.jit.trace, torch.export.export, torch.compile or growrl.export."
+    )
 
 
 def _forward(layer: Host, input: Tensor) -> Tensor:
@@ -199,10 +226,16 @@ def own_output(layer: Host, input: Tensor) -> Tensor:
 
 def with_dendrites(layer: Host, input: Tensor, own: Tensor) -> Tensor:
     """The layer's `own` output for `input`, plus what its dendrites add."""
-    output, signals = own, list[Tensor]()
+    output = own
+    signals: list[Tensor] = []
     for dendrite in dendrites_of(layer):
-        signal = dendrite(input, own, tuple(signals))
-        if getattr(signal, "shape", None) != own.shape:
+        try:
+            signal = dendrite(input, own, tuple(signals))
+        except Exception:
+            with running("dendrite", type(dendrite)):  # Only now, so that a call costs nothing.
+                raise
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if not tracing and getattr(signal, "shape", None) != own.shape:
             raise fault("dendrite", type(dendrite), f"must give a tensor of {list(own.shape)}")
         signals.append(signal)
         output = output + _per_unit(layer, dendrite.gate) * signal
@@ -222,4 +255,6 @@ def _product(layer: Host, input: Tensor, weight: Tensor, bias: Tensor | None) ->
 
 def has_torchs_forward(module: nn.Module) -> bool:
     """Whether its class computes with torch's own code. Code from `exec` may name no module."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     return str(getattr(type(module).forward, "__module__", "")).startswith("torch.nn.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils import parametrize
@@ -16,6 +17,7 @@ from growrl.surgery.analysis.layers import (
     is_stock,
     mask_of,
 )
+from growrl.surgery.analysis.state import uncompiled
 
 _DECLARED = "_growrl_layout"
 _AFFINE = {"weight": 0, "bias": 0}
@@ -117,19 +119,21 @@ def _built_in(module: nn.Module) -> Layout | None:
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         axis = -len(module.normalized_shape)
         return Layout(_AFFINE, {}, ("normalized_shape",), axis=axis, mixes=True)
-    if isinstance(module, nn.PReLU) and module.num_parameters > 1:
+    if isinstance(module, nn.PReLU):
         return Layout({"weight": 0}, {}, ("num_parameters",), axis=1)
     return None
 
 
 def is_sealed(module: nn.Module) -> bool:
     """Whether the module's children are parts of it, and no layers in their own right."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return _has_parameters(module)
     return isinstance(module, _SEALED) or parametrize.is_parametrized(module)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The module's direct parameters and buffers, without its mask."""
-    tensors = {**module._parameters, **module._buffers}
+    tensors = dict([*module._parameters.items(), *module._buffers.items()])
     if mask_of(module) is not None:
         del tensors[MASK]
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -137,6 +141,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def named_tensors(net: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, once."""
+    net = uncompiled(net)
     return {**dict(net.named_parameters()), **dict(net.named_buffers())}
 
 
@@ -147,7 +152,8 @@ def tensor_shapes(net: nn.Module) -> dict[str, tuple[int, ...]]:
 def named_layers(net: nn.Module) -> dict[str, nn.Module]:
     """The modules that growrl treats as a whole: those with a layout, and leaves with weights."""
     layers, parts = {}, set[nn.Module]()
-    for name, module in net.named_modules():
+    for name, module in uncompiled(net).named_modules():
+        # A PReLU with a single slope fits any width.
         if module in parts or (isinstance(module, nn.PReLU) and module.num_parameters == 1):
             continue
         weighted_leaf = _has_parameters(module) and not any(map(_has_parameters, module.children()))

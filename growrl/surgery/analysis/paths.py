@@ -1,7 +1,7 @@
 """Running the example down every branch of `forward`, and replaying those runs."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from growrl.surgery.analysis import calling
-from growrl.surgery.analysis.calling import Visitor, map_tensors, tensors_in
+from growrl.surgery.analysis.calling import Visitor, map_tensors, shapes_in, tensors_in
+from growrl.surgery.analysis.layers import has_torchs_forward
 from growrl.surgery.analysis.layouts import named_layers
-from growrl.surgery.analysis.state import observing
+from growrl.surgery.analysis.sharing import Sharers
+from growrl.surgery.analysis.state import forked_generators, observing, remember, uncompiled
 
 _MOST_PATHS = 12
+_MASK_JUMP = 100
 _DECISIONS = {"__bool__", "item", "__int__", "__float__", "is_nonzero", "equal", "allclose"}
 _NOT_USES = {"to", "type_as", "__get__", "zeros_like", "ones_like", "empty_like", "randn_like"}
 
@@ -31,6 +34,21 @@ class Path:
     outputs: tuple[Tensor, ...]
     borrowed: frozenset[Tensor]
     """Parameters that were computed with outside any layer."""
+    operations: tuple[str, ...]
+    """The torch functions that ran outside the layers."""
+    training: bool
+
+    def matches(self, other: "Path") -> bool:
+        """Whether `other` gives the same outputs, and so does each layer that has kept its size.
+
+        An action mask or an argmax may hide a difference from the outputs alone.
+        """
+        if self.training:  # Its dropout or noise falls otherwise at another width.
+            return shapes_in(self.outputs) == shapes_in(other.outputs)
+        layers = zip(tensors_in(self.calls), tensors_in(other.calls), strict=False)
+        return agree(self.outputs, other.outputs) and all(
+            agree([a], [b]) for a, b in layers if a.shape == b.shape
+        )
 
 
 class _Script(TorchFunctionMode):
@@ -41,6 +59,7 @@ class _Script(TorchFunctionMode):
         self.script = script
         self.answers: list[Any] = []
         self.borrowed: set[Tensor] = set()
+        self.operations: list[str] = []
         self.depth = 0
 
     def __torch_function__(
@@ -49,6 +68,7 @@ class _Script(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self.depth:
             return func(*args, **kwargs)
+        self.operations.append(name)
         if name in _DECISIONS:
             scripted = len(self.answers) < len(self.script)
             self.answers.append(
@@ -77,10 +97,12 @@ def follow(
     script: Sequence[Any] = (),
     visit: Visitor = as_it_is,
     traced: bool = False,
+    training: bool = False,
 ) -> Path:
     """Run the example with `visit` in place of each layer, taking the decisions in `script`.
 
     If `traced`, autograd records what is computed from the tensors that `visit` returns.
+    If `training`, the caller's own modules are in train mode, around layers in eval mode.
     """
     mode, calls, example = _Script(script), [], calling.example_input(net)
 
@@ -94,41 +116,72 @@ def follow(
         mode.depth -= 1
         return output
 
-    with observing(net, grad=traced):
+    with observing(net, grad=traced), _rehearsing(net, layers) if training else nullcontext():
         if traced:
             net.requires_grad_(False)
         calling.intercept(layers, enter)
         with mode:
             result = calling.call(net, example)
         outputs = tuple(tensor.clone() for tensor in tensors_in(result))
-    return Path(tuple(mode.answers), tuple(calls), outputs, frozenset(mode.borrowed))
+    script, borrowed = tuple(mode.answers), frozenset(mode.borrowed)
+    return Path(script, tuple(calls), outputs, borrowed, tuple(mode.operations), training)
+
+
+@contextmanager
+def _rehearsing(net: nn.Module, layers: Collection[nn.Module]) -> Iterator[None]:
+    """Training code may write to weights, or draw random numbers outside torch. Both are undone."""
+    with forked_generators(), ExitStack() as stack:
+        stack.callback(remember(net, weights=True))
+        inside = {part for layer in layers for part in layer.modules()}
+        for module in net.modules():
+            module.training = module not in inside and not has_torchs_forward(module)
+        yield
 
 
 class Trace:
     """A wrapped network's layers, and the paths that its example takes through them.
 
-    The first is the example's own. The others are those if a condition fell the other way.
+    The first is the example's own. The others are those if a condition fell the other way, and
+    those of train mode if `forward` does something else there.
     """
 
     def __init__(self, net: nn.Module) -> None:
-        self.net, self.layers = net, named_layers(net)
+        self.net, self.layers = uncompiled(net), named_layers(net)
         self.names = {layer: name for name, layer in self.layers.items()}
+        self.sharers = Sharers(self.net)
         fix = "Call growrl.wrap again with an input that it takes"
         with calling.explained("The network fails on its example input", fix):
-            self.paths = [follow(net, self.names)]
-        waiting = _alternatives(self.paths[0].script, 0)
-        # The list grows as it is read. A branch that raises was a guard, such as an assertion.
-        for script in islice(waiting, _MOST_PATHS - 1):
-            with suppress(Exception):
-                self.paths.append(follow(net, self.names, script))
-                waiting += _alternatives(self.paths[-1].script, len(script))
+            self.paths = self._explore(training=False)
+        known = {_course(path) for path in self.paths}
+        with suppress(Exception):  # Train mode may need more arguments, or a larger batch.
+            self.paths += [
+                path
+                for path in self._explore(training=True)
+                if _course(path) not in known and not any(t.isnan().any() for t in path.outputs)
+            ]
         self.calls = [call for path in self.paths for call in path.calls]
         self.called = {layer for layer, _ in self.calls}
 
-    def replay(self, visit: Visitor = as_it_is, *, traced: bool = False) -> list[Tensor]:
-        """The outputs of all paths, with `visit` in place of each layer. See `follow`."""
-        runs = (follow(self.net, self.names, path.script, visit, traced) for path in self.paths)
-        return [output for run in runs for output in run.outputs]
+    def replay(self, visit: Visitor = as_it_is, *, traced: bool = False) -> list[Path]:
+        """All paths again, with `visit` in place of each layer. See `follow`."""
+        return [
+            follow(self.net, self.names, path.script, visit, traced, path.training)
+            for path in self.paths
+        ]
+
+    def _explore(self, training: bool) -> list[Path]:
+        paths = [follow(self.net, self.names, training=training)]
+        waiting = _alternatives(paths[0].script, 0)
+        # The list grows as it is read. A branch that raises was a guard, such as an assertion.
+        for script in islice(waiting, _MOST_PATHS - 1):
+            with suppress(Exception):
+                paths.append(follow(self.net, self.names, script, training=training))
+                waiting += _alternatives(paths[-1].script, len(script))
+        return paths
+
+
+def _course(path: Path) -> tuple[Any, ...]:
+    return path.operations, tuple(layer for layer, _ in path.calls), len(path.outputs)
 
 
 def _alternatives(script: tuple[Any, ...], start: int) -> list[tuple[Any, ...]]:
@@ -147,7 +200,20 @@ def agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
         if a.is_floating_point() and a.numel():
             # Convolutions on a GPU round to ten bits by default.
             tolerance = max(torch.finfo(a.dtype).eps ** 0.5, 1e-2 if a.is_cuda else 0)
-            scale = max(float(a.nan_to_num(0, 0, 0).abs().max()), 0.1)
-            if not torch.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True):
+            scale = max(ordinary_size(a), 0.1)
+            if not torch.allclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
                 return False
     return True
+
+
+def ordinary_size(values: Tensor) -> float:
+    """The largest absolute value, leaving out action masks such as -1e9.
+
+    A mask is infinite, or at least a hundred times the size of the next smaller value and of 1.
+    """
+    sizes = values.detach().nan_to_num(0, 0, 0).abs().flatten().cpu().double()
+    if sizes.max() >= _MASK_JUMP:
+        sizes = sizes.sort().values
+        jumps = (sizes[1:] >= _MASK_JUMP * sizes[:-1].clamp(min=1)).nonzero()
+        sizes = sizes[: int(jumps[0]) + 1] if len(jumps) else sizes
+    return float(sizes.max())

@@ -3,6 +3,7 @@
 Half of the units are set to NaN, which survives every activation and pooling, and the readers note
 where it arrives. One such pass for each bit of the unit's number, and one for its complement, tell
 every position's unit, whatever `forward` permutes, flattens, splits or concatenates on the way.
+Layers that have no reader in common share these passes, so a deep network needs no more of them.
 """
 
 from collections.abc import Callable, Collection
@@ -17,10 +18,6 @@ from growrl.surgery.analysis.layouts import layout_of, width_of
 from growrl.surgery.analysis.paths import Trace
 
 
-class MixedUnitsError(Exception):
-    """A position in the input of the layer `args[0]` depends on several units."""
-
-
 @dataclass(frozen=True)
 class Site:
     """The place of a group's units in one layer's input."""
@@ -28,9 +25,6 @@ class Site:
     units: Tensor
     """For each position along `axis`, the unit that it carries, or -1."""
     axis: int
-
-
-Sites = dict[nn.Module, Site]
 
 
 def along(values: Tensor, axis: int, like: Tensor) -> Tensor:
@@ -43,28 +37,28 @@ def collapse(tensor: Tensor, axis: int) -> Tensor:
     return tensor.movedim(axis, 0).reshape(tensor.shape[axis], -1)
 
 
-def locate(trace: Trace, source: nn.Module, readers: Collection[nn.Module]) -> Sites:
-    """The site of `source`'s units in each of `readers` that they really reach."""
-    numbers = torch.arange(width_of(source))
+def locate(
+    trace: Trace, sources: Collection[nn.Module], readers: Collection[nn.Module]
+) -> dict[nn.Module, Site | None]:
+    """The site of the sources' units in each of `readers` that they really reach.
+
+    None says that a position in the reader's input depends on several units.
+    """
+    numbers = torch.arange(max(map(width_of, sources)))
     bits = range(max(len(numbers) - 1, 1).bit_length())
-    ones = [_spread(trace, source, readers, numbers >> b & 1 == 1) for b in bits]
-    zeros = [_spread(trace, source, readers, numbers >> b & 1 == 0) for b in bits]
-    sites = {}
-    for reader in dict.fromkeys(reader for reader, _ in ones[0]):
-        for key in (key for key in ones[0] if key[0] is reader):
-            one, zero = (torch.stack([hits[key] for hits in side]) for side in (ones, zeros))
-            if not (one & zero).any():
-                units = (one * 2 ** torch.arange(len(one))[:, None]).sum(0)
-                if (reached := one[0] | zero[0]).any():
-                    sites[reader] = Site(torch.where(reached, units, -1), key[1])
-                break
-        else:
-            raise MixedUnitsError(reader)
+    ones = [_spread(trace, sources, readers, numbers >> b & 1 == 1) for b in bits]
+    zeros = [_spread(trace, sources, readers, numbers >> b & 1 == 0) for b in bits]
+    sites: dict[nn.Module, Site | None] = {}
+    for reader, axis in ones[0]:
+        one, zero = (torch.stack([hits[reader, axis] for hits in side]) for side in (ones, zeros))
+        if sites.get(reader) is None and (reached := one[0] | zero[0]).any():
+            units = (one * 2 ** torch.arange(len(one))[:, None]).sum(0)
+            sites[reader] = None if (one & zero).any() else Site(units.where(reached, -1), axis)
     return sites
 
 
 def _spread(
-    trace: Trace, source: nn.Module, readers: Collection[nn.Module], chosen: Tensor
+    trace: Trace, sources: Collection[nn.Module], readers: Collection[nn.Module], chosen: Tensor
 ) -> dict[tuple[nn.Module, int], Tensor]:
     """For each reader and axis that could hold units, the positions that `chosen` units reach."""
     hits: dict[tuple[nn.Module, int], Tensor] = {}
@@ -82,8 +76,9 @@ def _spread(
                 if arrived.shape != output.shape:
                     arrived = along(collapse(arrived, layout.axis).any(1), layout.axis, output)
                 output = output.masked_fill(arrived, torch.nan)
-        if layout is not None and layer is source:
-            output = output.masked_fill(along(chosen, layout.axis, output), torch.nan)
+        if layout is not None and layer in sources:
+            own = chosen[: output.shape[layout.axis]]
+            output = output.masked_fill(along(own, layout.axis, output), torch.nan)
         return output
 
     trace.replay(visit)

@@ -1,10 +1,13 @@
 """What `wrap` leaves on a network, and how to put a network back exactly as it was."""
 
+import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -13,6 +16,7 @@ from growrl.errors import GrowrlError
 
 ATTRIBUTE = "_growrl"
 Convention = Literal["single", "args", "kwargs"]
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 Seed = int | torch.Generator | None
 
 
@@ -43,6 +47,12 @@ def _unpickled(held: list[nn.Parameter], *fields: Any) -> Wrapping:
     for parameter in held:
         parameter.requires_grad = True
     return Wrapping(*fields)
+
+
+def uncompiled(net: nn.Module) -> nn.Module:
+    """The module behind what `torch.compile` returns, whose parts have their own names."""
+    inner: nn.Module = getattr(net, "_orig_mod", net)
+    return inner
 
 
 def is_wrapped(net: nn.Module) -> bool:
@@ -78,12 +88,11 @@ def remember(net: nn.Module, *, weights: bool) -> Callable[[], None]:
     The values of buffers are always saved, since a forward pass may change them. Those of
     parameters, which only training and operations write to, are saved if `weights` is set.
     """
-    # A lazy layer takes its shapes on its first run, which cannot be undone.
+    # A lazy layer's first run cannot be undone. A scripted module's tables are fixed.
     modules = [m for m in net.modules() if not hasattr(m, "_initialize_hook")]
-    put_modules_back = remember_tables(
-        table for m in modules for table in (vars(m), m._parameters, m._buffers, m._modules)
-    )
-    flags = [(p, p.requires_grad, p.grad) for p in net.parameters()]
+    tables = (t for m in modules for t in (vars(m), m._parameters, m._buffers, m._modules))
+    put_modules_back = remember_tables(table for table in tables if isinstance(table, dict))
+    flags = [(p, p.requires_grad, p.grad) for p in net.parameters() if p.is_leaf]
     tensors = [*net.buffers(), *(net.parameters() if weights else ())]
     values = [(tensor, tensor.detach().clone()) for tensor in tensors if not is_lazy(tensor)]
 
@@ -131,10 +140,59 @@ def seeded(net: nn.Module, seed: int) -> Iterator[None]:
 
 
 @contextmanager
+def forked_generators() -> Iterator[None]:
+    """Undo the block's draws from Python's and numpy's global generators."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
 def observing(net: nn.Module, *, grad: bool = False, seed: int = 0) -> Iterator[None]:
     """Run the network in eval mode, repeatably, and leave no trace on it."""
-    with autograd(grad), borrowed(net), seeded(net, seed), in_mode(net, training=False):
+    with (
+        autograd(grad),
+        borrowed(net),
+        seeded(net, seed),
+        as_written(net),
+        in_mode(net, training=False),
+        recurrent_backward(net) if grad else nullcontext(),
+    ):
         yield
+
+
+@contextmanager
+def as_written(net: nn.Module) -> Iterator[None]:
+    """Suspend the caller's autocast and `torch.compile`, which round values and hide layers."""
+    dtypes = {parameter.dtype for parameter in net.parameters()}
+    # Weights of both half and full precision cannot work together without autocast.
+    mixed = torch.float32 in dtypes and not dtypes.isdisjoint({torch.float16, torch.bfloat16})
+    with ExitStack() as stack:
+        # Autocast would go on using its casts of the weights, even after those have changed.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        for device in () if mixed else filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+            torch.set_autocast_enabled(device, False)
+            stack.callback(torch.set_autocast_enabled, device, True)
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextmanager
+def recurrent_backward(net: nn.Module) -> Iterator[None]:
+    """cuDNN refuses a backward pass in eval mode. Train mode without dropout computes the same."""
+    resting = {m: m.dropout for m in net.modules() if isinstance(m, nn.RNNBase) and not m.training}
+    try:
+        for module in resting:
+            module.training, module.dropout = True, 0.0
+        yield
+    finally:
+        for module, dropout in resting.items():
+            module.training, module.dropout = False, dropout
 
 
 @contextmanager
@@ -162,7 +220,7 @@ def generator_from(seed: Seed) -> torch.Generator:
     if seed is None or isinstance(seed, torch.Generator):
         seed = draw_seed(seed)
     if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
-        raise GrowrlError(f"seed must be a whole number from 0 up, or a generator, not {seed!r}.")
+        raise GrowrlError("seed must be a whole number from 0 to 2**64 - 1, or a generator.")
     return torch.Generator().manual_seed(int(seed))
 
 

@@ -1,16 +1,16 @@
 """Training a network on a teacher's outputs for some states."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.calling import placement
-from growrl.surgery.analysis.state import autograd, in_mode, wrapping_of
+from growrl.surgery.analysis.state import autograd, in_mode, recurrent_backward, wrapping_of
 from growrl.surgery.distillation.data import CHUNK, float_outputs, outputs_on, rows_of
-from growrl.surgery.distillation.objective import DistillConfig, Objective, without_masks
+from growrl.surgery.distillation.objective import DistillConfig, Objective, is_masked
 from growrl.surgery.distillation.value_scale import Heads
 
 _SAMPLE = 4096
@@ -37,11 +37,13 @@ class Distiller:
             )
         self._targets = dict(zip(own, targets, strict=False))
         self._q = next((i for i, t in self._targets.items() if t.ndim == 2 and t.shape[1] > 1), -1)
-        # An illegal action may be -inf, as long as each state has a best one.
-        checked = (t.amax(1) if i == self._q else t for i, t in self._targets.items())
-        if not all(target.isfinite().all() for target in checked):
+        if self._q >= 0 and (stuck := is_masked(self._targets[self._q].amax(1))).any():
+            # A state without a legal action, such as the last of a game, has nothing to teach.
+            self._inputs = rows_of(inputs, ~stuck)
+            self._targets = {place: target[~stuck] for place, target in self._targets.items()}
+        self._states = len(self._targets[min(self._targets)])
+        if not self._states or not all((t < torch.inf).all() for t in self._targets.values()):
             raise GrowrlError("The teacher gives values that are not finite. Use another teacher.")
-        self._states = len(targets[0])
         # Without action values, every output is regressed and the objective goes unused.
         values = self._targets.get(self._q, targets[0].new_zeros(self._states, 1))
         self._objective = Objective(values, config.temperature)
@@ -82,13 +84,15 @@ class Distiller:
         net, config, step = self._net, self._config, self._heads.optimizer_step(self._objective)
         # Adam moves what serves the value alone at full speed, however small its weight.
         value_weight = max(config.value_weight, _LEAST_VALUE_WEIGHT)
+        legal = {i: ~is_masked(t) for i, t in self._targets.items() if i != self._q}
         floor = config.temperature**2
-        variances = {i: max(floor, float(t.var(correction=0))) for i, t in self._targets.items()}
+        variances = {i: float(self._targets[i][legal[i]].var(correction=0)) for i in legal}
         resting = _frozen_in_eval_mode(net)
         net.zero_grad()
-        with autograd(True), in_mode(net, training=True):
+        with autograd(True), in_mode(net, training=True), ExitStack() as stack:
             for module in resting:
                 module.training = False
+            stack.enter_context(recurrent_backward(net))
             for rate in config.rates():
                 rows = torch.randint(self._states, (config.batch_size,), generator=generator)
                 rows = rows.to(self._objective.policy.device)
@@ -99,16 +103,18 @@ class Distiller:
                     if place == self._q:
                         terms.append(self._objective.loss(output, rows, value_weight))
                     else:
-                        terms.append(functional.mse_loss(output, target[rows]) / variances[place])
+                        errors = (output - target[rows]).where(legal[place][rows], 0)
+                        terms.append(errors.square().mean() / max(floor, variances[place]))
                 sum(terms[1:], terms[0]).backward()
                 step(rate)
+                torch.clear_autocast_cache()  # The network may have an autocast block of its own.
 
     def _values(self, rows: Tensor | slice) -> Tensor:
         return outputs_on(self._net, self._net, rows_of(self._inputs, rows), "network")[self._q]
 
     def _fit_value(self, rows: Tensor, bias_only: bool) -> None:
         def errors() -> tuple[Tensor, Tensor]:
-            own = without_masks(self._values(rows), 0)
+            own = self._objective.unmasked(self._values(rows), rows, 0)
             best = own.amax(1)
             return self._targets[self._q][rows].amax(1) - best, own - best[:, None]
 

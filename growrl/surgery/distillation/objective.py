@@ -7,11 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from growrl.surgery.analysis.paths import ordinary_size
+
 _WARM_UP = 0.15
 # In temperatures. A student does not learn how far below the best a hopeless action is.
 _WIDEST_GAP = 5
 # An action that is this far below the best is masked as illegal, and its value means nothing.
 _MASKED_GAP = 1e4
+# The same, where the teacher masks that action. It may do so with as little as -1000.
+_KNOWN_MASKED_GAP = 50
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Objective:
 
     def __init__(self, values: Tensor, temperature: float) -> None:
         self.temperature = temperature
+        gaps = values.amax(1, keepdim=True) - values
+        self._masked_gaps = torch.where(gaps > ordinary_size(gaps), _KNOWN_MASKED_GAP, _MASKED_GAP)
         self.policy = torch.softmax(values / temperature, 1)
         levels = values.maximum(values.amax(1, keepdim=True) - _WIDEST_GAP * temperature).mean(1)
         self.mean = float(levels.mean())
@@ -48,16 +54,20 @@ class Objective:
 
     def loss(self, values: Tensor, rows: Tensor, value_weight: float) -> Tensor:
         """For a student's `values` [batch, actions] of the states `rows`."""
-        logits = without_masks(values, _MASKED_GAP) / self.temperature
-        levels = without_masks(values, _WIDEST_GAP * self.temperature).mean(1)
+        logits = self.unmasked(values, rows, _MASKED_GAP) / self.temperature
+        levels = self.unmasked(values, rows, _WIDEST_GAP * self.temperature).mean(1)
         error = functional.mse_loss((levels - self.mean) / self.spread, self.levels[rows])
         return functional.cross_entropy(logits, self.policy[rows]) + value_weight * error
 
+    def unmasked(self, values: Tensor, rows: Tensor, gap: float) -> Tensor:
+        """A student's `values`, with those of masked actions put `gap` below the best."""
+        best = values.amax(1, keepdim=True)
+        return torch.where(values < best - self._masked_gaps[rows], best - gap, values)
 
-def without_masks(values: Tensor, gap: float) -> Tensor:
-    """`values` [states, actions], with those of masked actions put `gap` below the best."""
-    best = values.amax(1, keepdim=True)
-    return torch.where(values < best - _MASKED_GAP, best - gap, values)
+
+def is_masked(values: Tensor) -> Tensor:
+    """True where a value stands for an illegal action, as -1e9 and -inf do."""
+    return values < -max(ordinary_size(values), _MASKED_GAP)
 
 
 def rescaled(rows: Tensor, level: float, gaps: float) -> Tensor:

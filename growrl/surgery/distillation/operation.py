@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.calling import Batches, example_input, placement, shapes_in
 from growrl.surgery.analysis.layouts import named_layers
-from growrl.surgery.analysis.state import Seed
+from growrl.surgery.analysis.lazy import materialize_like
+from growrl.surgery.analysis.state import Seed, uncompiled
 from growrl.surgery.distillation.data import gather, outputs_on
 from growrl.surgery.distillation.distiller import Distiller
 from growrl.surgery.distillation.objective import DistillConfig
@@ -59,8 +60,9 @@ def distill(
         states: A function or generator is drawn from until this many states are held.
         seed: A number or generator. With None, torch's global generator is used.
     """
-    for name, count in (("steps", steps), ("batch_size", batch_size), ("states", states)):
-        check_count(name, count)
+    check_count("steps", steps, most=10**7)
+    check_count("batch_size", batch_size, most=10**6)
+    check_count("states", states, most=10**7)
     check_number("temperature", temperature)
     check_number("value_weight", value_weight, zero=True)
     learning_rate = _LEARNING_RATE if learning_rate is None else learning_rate
@@ -89,7 +91,8 @@ def distill(
 def _take_on(net: nn.Module, student: nn.Module) -> None:
     if not isinstance(student, nn.Module):
         raise GrowrlError(f"student must be a network, not a {type(student).__name__}.")
-    _check_frozen(net, student)
+    materialize_like(student, net, "student")
+    _check_frozen(net, uncompiled(student))
     before = outputs_on(net, net, example_input(net), "network")
     reinstate(net, capture(student))
     after = outputs_on(net, net, example_input(net), "student")
@@ -99,7 +102,7 @@ def _take_on(net: nn.Module, student: nn.Module) -> None:
 
 def _check_frozen(net: nn.Module, student: nn.Module) -> None:
     """A student's untrained weights must not land where nothing would ever train them."""
-    own = dict(net.named_parameters())
+    own = dict(uncompiled(net).named_parameters())
     for name, theirs in student.named_parameters():
         frozen = name in own and not own[name].requires_grad
         if frozen and theirs.requires_grad and not own[name].equal(theirs.to(own[name])):

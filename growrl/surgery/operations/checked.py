@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from growrl.surgery.analysis.calling import first_line
 from growrl.surgery.analysis.groups import Group, known_layout
-from growrl.surgery.analysis.paths import Trace, agree, follow
+from growrl.surgery.analysis.paths import Path, Trace, follow
 from growrl.surgery.analysis.positions import along
 from growrl.surgery.operations.resizing import positions_of, remove_units
 from growrl.surgery.transaction.edits import Edit
@@ -33,12 +33,12 @@ def cut(edit: Edit, trace: Trace, removed: Mapping[Group, Tensor]) -> str | None
     try:
         expected = trace.replay(masking)
         remove_units(edit, removed)
-        same = agree(expected, trace.replay(bypassing))
+        same = all(map(Path.matches, expected, trace.replay(bypassing)))
         if norms:
             trace.replay()
     except Exception as error:
         return _FAILS.format(first_line(error))
-    return None if same else "removing its units does not equal masking them"
+    return trace.sharers.flaw() if same else "removing its units does not equal masking them"
 
 
 def extend(trace: Trace, grow: Callable[[], object]) -> str | None:
@@ -48,9 +48,9 @@ def extend(trace: Trace, grow: Callable[[], object]) -> str | None:
     try:
         grow()
         same = all(
-            agree(path.outputs, follow(trace.net, trace.names, script).outputs)
+            path.matches(follow(trace.net, trace.names, script, training=path.training))
             for path, script in zip(trace.paths, scripts, strict=True)
         )
     except Exception as error:
         return _FAILS.format(first_line(error))
-    return None if same else "new units would change the outputs"
+    return trace.sharers.flaw() if same else "new units would change the outputs"

@@ -1,11 +1,12 @@
 """Adding dendrites and units. Neither changes what the network computes."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from growrl.errors import GrowrlError, NothingToDoError
 from growrl.plugins import fault, running
@@ -16,14 +17,16 @@ from growrl.surgery.analysis.groups import Group
 from growrl.surgery.analysis.layers import ACTIVATIONS, Dendrite, Host, dendrites_of
 from growrl.surgery.analysis.paths import agree
 from growrl.surgery.analysis.sizes import count_parameters
-from growrl.surgery.analysis.state import Seed
+from growrl.surgery.analysis.state import Seed, borrowed
 from growrl.surgery.operations.arguments import check_choice, check_count
 from growrl.surgery.operations.checked import extend
-from growrl.surgery.operations.placement import GrowthCandidate, NoRoomError, cost_of, pays, rank
+from growrl.surgery.operations.placement import GrowthCandidate, NoRoomError, Place, pays, rank
 from growrl.surgery.operations.resizing import add_units
 from growrl.surgery.operations.selection import Layers, NetworkAnalysis
 from growrl.surgery.transaction.edits import Change, Edit
 from growrl.surgery.transaction.train_state import operate
+
+_MOST_UNITS = 100_000
 
 
 def add_dendrites(
@@ -62,40 +65,49 @@ def add_dendrites(
     def work(edit: Edit) -> None:
         analysis = NetworkAnalysis(net)
         places = {
-            analysis.names[layer]: partial(_add_dendrite, built, cast(Host, layer), activation)
+            analysis.names[layer]: Place([layer], partial(_add_dendrite, built, layer, activation))
             for layer in analysis.select("dendrites", layers)
             if max_dendrites is None or len(dendrites_of(layer)) < max_dendrites
         }
         if not places:
             raise NothingToDoError(f"Every layer has max_dendrites ({max_dendrites}) already.")
+        size, before = count_parameters(net), example_outputs(net)
+        with borrowed(net):  # Before the caller's loss can be blamed for a faulty kind.
+            for place in places.values():
+                place.grow(edit, 0)
+            _check_dendrites(net, built, before)
         ranked = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[GrowthCandidate] = []
         for name, best in ranked.items():
-            fits = max_parameters is None or count_parameters(net) + best.cost <= max_parameters
+            fits = max_parameters is None or size + best.cost <= max_parameters
             if fits and (layers is not None or pays(best, taken)):
-                places[name](edit, best.seed)
+                places[name].grow(edit, best.seed)
                 edit.layers.append(name)
                 taken.append(best)
+                size += best.cost
         if not taken:
-            cheapest = min(best.cost for best in ranked.values())
-            raise NoRoomError(count_parameters(net) + cheapest, max_parameters or 0)
+            raise NoRoomError(size + min(b.cost for b in ranked.values()), max_parameters or 0)
+        _check_dendrites(net, built, before)
         edit.details = {"activation": activation, **_rates(ranked)}
 
     return operate(net, "dendrites", work, seed)
 
 
 def _add_dendrite(
-    kind: type[Dendrite], layer: Host, activation: str, edit: Edit, seed: int
+    kind: type[Dendrite], layer: nn.Module, activation: str, edit: Edit, seed: int
 ) -> None:
-    older, before = dendrites_of(layer), example_outputs(edit.net)
-    dendrite = new_dendrite(kind, layer, len(older), activation, seed)
+    older = dendrites_of(layer)
+    dendrite = new_dendrite(kind, cast(Host, layer), len(older), activation, seed)
     hosts.set_dendrites(layer, [*older, dendrite])
     if dendrite.has_drive and (mask := hosts.mask_of(layer)) is not None:
         own = hosts.mask_of(dendrite)
         dendrite.weight.mul_(mask)
         hosts.set_mask(layer, dendrite, mask.clone() if own is None else mask & own)
+
+
+def _check_dendrites(net: nn.Module, kind: type[Dendrite], before: Sequence[Tensor]) -> None:
     with running("dendrite", kind):
-        if not agree(before, example_outputs(edit.net)):
+        if not agree(before, example_outputs(net)):
             raise fault("dendrite", kind, "gave NaN or infinity, or changed its arguments")
 
 
@@ -124,30 +136,32 @@ def widen(
         candidates: How many random sets of units to try on each layer, given a loss.
         seed: A number or generator. With None, torch's global generator is used.
     """
-    check_count("units", units, optional=True)
+    check_count("units", units, most=_MOST_UNITS, optional=True)
     check_count("max_parameters", max_parameters, optional=True)
 
     def work(edit: Edit) -> None:
         analysis = NetworkAnalysis(net)
         groups = {analysis.names[g.makers[0]]: g for g in analysis.select_groups("widen", layer)}
-        places = {name: partial(add_units, g, _wanted(g, units)) for name, g in groups.items()}
+        places = {name: _widening(g, _wanted(g, units)) for name, g in groups.items()}
         ranked = rank(net, places, batches, loss, candidates, edit.generator)
         taken: list[GrowthCandidate] = []
         added: dict[Group, int] = {}
 
         def grow() -> None:
+            room = (max_parameters or math.inf) - count_parameters(net)
             for name, best in ranked.items():
-                count = _affordable(net, groups[name], units, max_parameters)
+                group = groups[name]
+                count, cost = _affordable(group, _wanted(group, units), room)
                 if count and (layer is not None or pays(best, taken)):
-                    add_units(groups[name], count, edit, best.seed, groups.values())
-                    added[groups[name]] = count
+                    add_units(group, count, edit, best.seed, groups.values())
+                    added[group], room = count, room - cost
                     taken.append(best)
 
         flaw, counts = extend(analysis, grow), analysis.by_name(added)
         if flaw:
             raise GrowrlError(f"Cannot widen {', '.join(counts)}: {flaw}. Name fewer layers.")
         if not taken:
-            costs = (cost_of(net, partial(add_units, g, g.blocks)) for g in groups.values())
+            costs = (_widening(g, g.blocks).cost() for g in groups.values())
             raise NoRoomError(count_parameters(net) + min(costs), max_parameters or 0)
         edit.layers, edit.details = list(counts), {"units": counts, **_rates(ranked)}
 
@@ -159,14 +173,17 @@ def _wanted(group: Group, units: int | None) -> int:
     return -(-count // group.blocks) * group.blocks
 
 
-def _affordable(net: nn.Module, group: Group, units: int | None, limit: int | None) -> int:
-    """The most units, up to those wanted, that keep the network within `limit`."""
-    if limit is None:
-        return _wanted(group, units)
-    room = limit - count_parameters(net)
-    counts = range(group.blocks, _wanted(group, units) + 1, group.blocks)
-    fitting = bisect_right(counts, room, key=lambda n: cost_of(net, partial(add_units, group, n)))
-    return fitting * group.blocks
+def _widening(group: Group, count: int) -> Place:
+    return Place({*group.makers, *group.sites}, partial(add_units, group, count))
+
+
+def _affordable(group: Group, wanted: int, room: float) -> tuple[int, int]:
+    """The most units, up to `wanted`, that add no more parameters than `room`; and their cost."""
+    if room == math.inf:
+        return wanted, 0
+    counts = range(group.blocks, wanted + 1, group.blocks)
+    count = group.blocks * bisect_right(counts, room, key=lambda n: _widening(group, n).cost())
+    return count, _widening(group, count).cost()
 
 
 def _rates(ranked: Mapping[str, GrowthCandidate]) -> dict[str, Any]:

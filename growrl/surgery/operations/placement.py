@@ -1,8 +1,8 @@
 """Where growth pays: the loss that a candidate is expected to save, per parameter that it adds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,11 +14,24 @@ from growrl.surgery.analysis.state import borrowed, draw_seed, observing
 from growrl.surgery.operations.arguments import check_count, check_loss
 from growrl.surgery.transaction.edits import Edit
 
-Grow = Callable[[Edit, int], None]
-"""Grows the edit's network in one place, from a seed."""
-
+_MOST_CANDIDATES = 10_000
 _WORTHWHILE = 0.1
 _STEP_SHARES = (1.0, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
+
+
+class Place(NamedTuple):
+    """Where a network could grow. `grow(edit, seed)` does so, and changes only `layers`."""
+
+    layers: Collection[nn.Module]
+    grow: Callable[[Edit, int], None]
+
+    def cost(self) -> int:
+        """The number of parameters that it adds."""
+        part = nn.ModuleList(self.layers)
+        before = count_parameters(part)
+        with borrowed(part):
+            self.grow(Edit(part), 0)
+            return count_parameters(part) - before
 
 
 class NoRoomError(NothingToDoError):
@@ -48,25 +61,25 @@ class GrowthCandidate:
 
 def rank(
     net: nn.Module,
-    places: Mapping[str, Grow],
+    places: Mapping[str, Place],
     batches: Batches,
     loss: Loss | None,
     candidates: int,
     generator: torch.Generator,
 ) -> dict[str, GrowthCandidate]:
     """The best candidate for each place: by falling rate with a loss, else the cheapest first."""
-    check_count("candidates", candidates)
+    check_count("candidates", candidates, most=_MOST_CANDIDATES)
     if loss is not None:
         check_loss("Ranking layers", batches, loss)
     data = draw(net, batches, calls=2) if loss else []
     found = {}
-    for place, grow in places.items():
+    for name, place in places.items():
         seeds = [draw_seed(generator) for _ in range(candidates if loss else 1)]
         best, gain = seeds[0], None
         if loss is not None:
-            best = max(seeds, key=lambda seed: _measure(net, grow, seed, data, loss, False))
-            gain = _measure(net, grow, best, data, loss, True)
-        found[place] = GrowthCandidate(best, cost_of(net, grow), gain)
+            best = max(seeds, key=lambda seed: _measure(net, place, seed, data, loss, False))
+            gain = _measure(net, place, best, data, loss, True)
+        found[name] = GrowthCandidate(best, place.cost(), gain)
     return dict(sorted(found.items(), key=lambda item: (-item[1].rate, item[1].cost)))
 
 
@@ -75,16 +88,8 @@ def pays(candidate: GrowthCandidate, taken: Sequence[GrowthCandidate]) -> bool:
     return not taken or candidate.gain is None or candidate.rate > _WORTHWHILE * taken[0].rate
 
 
-def cost_of(net: nn.Module, grow: Grow) -> int:
-    """The number of parameters that `grow` adds."""
-    before = count_parameters(net)
-    with borrowed(net):
-        grow(Edit(net), 0)
-        return count_parameters(net) - before
-
-
 def _measure(
-    net: nn.Module, grow: Grow, seed: int, data: Sequence[Any], loss: Loss, search: bool
+    net: nn.Module, place: Place, seed: int, data: Sequence[Any], loss: Loss, search: bool
 ) -> float:
     """The squared slope of the loss along the new parameters; or, if `search`, its best drop.
 
@@ -93,7 +98,7 @@ def _measure(
     """
     with borrowed(net):
         edit = Edit(net)
-        grow(edit, seed)
+        place.grow(edit, seed)
         new = {net.get_parameter(name): where for name, where in edit.new_elements().items()}
         start, slopes = 0.0, [torch.zeros_like(parameter) for parameter in new]
         for batch in data:

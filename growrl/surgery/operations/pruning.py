@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +96,9 @@ def prune(
                     _drop(edit, analysis, dendrite)
         else:
             units = {g: Units(analysis.names[g.makers[0]], g, activity) for g in groups}
-            scores = {group: scores_of(criterion, units[group]) for group in groups}
+            scores = {g: s for g in groups if (s := scores_of(criterion, units[g])) is not None}
+            if groups and not scores:
+                raise NothingToDoError(f"{name_of(criterion)} has no score for these layers.")
             order = Ranking(net, scores, across_layers=ranking == "global")
             if ratio is None and order.smallest_size() > target:
                 # Dendrites go only as long as the target is out of reach with them.
@@ -143,7 +145,7 @@ def _weakest_first(
     for layer in (layer for layer in hosts if not analysis.reason("dendrites", layer)):
         for index, dendrite in enumerate(dendrites_of(layer)):
             whole = WholeDendrite(f"{analysis.names[layer]}.dendrites.{index}", dendrite, activity)
-            scores[dendrite] = float(scores_of(criterion, whole))
+            scores[dendrite] = float(cast(Tensor, scores_of(criterion, whole)))
     return sorted(scores, key=scores.__getitem__)
 
 

@@ -113,6 +113,10 @@ def _resize(edit: Edit, side: Side, index: Tensor) -> None:
     groups = groups_of(layer) if side.reads else 1
     for module, key, dim in list(side.slots()):
         edit.rearrange(module, key, partial(_take, dim=dim, index=index, groups=groups))
+        if module is not layer and is_stock(module) and key == "weight":  # a part of a dendrite
+            inner = known_layout(module)
+            for attribute in inner.input_sizes if dim else inner.output_sizes:
+                setattr(module, attribute, module.get_parameter(key).shape[dim])
     for attribute in layout.input_sizes if side.reads else layout.output_sizes:
         if isinstance(old := getattr(layer, attribute), tuple | list):
             shape = list(old)

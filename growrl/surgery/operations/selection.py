@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from growrl.errors import GrowrlError, NothingToDoError, suggest, unknown
-from growrl.surgery.analysis.groups import IS_OUTPUT, Group, find_groups, makes_units
+from growrl.surgery.analysis.groups import IS_OUTPUT, Group, apart, find_groups, makes_units
 from growrl.surgery.analysis.layers import Host, dendrites_of, has_foreign_forward, is_stock
 from growrl.surgery.analysis.layouts import is_registered, is_sealed, layout_of, own_tensors
 from growrl.surgery.analysis.paths import Trace
@@ -35,14 +35,15 @@ class NetworkAnalysis(Trace):
     def __init__(self, net: nn.Module) -> None:
         self._wrapping = wrapping_of(net)
         super().__init__(net)
-        owners = Counter(p for module in net.modules() for p in module.parameters(recurse=False))
+        modules = {module for each in (net, *self.sharers.shapes) for module in each.modules()}
+        owners = Counter(p for module in modules for p in module.parameters(recurse=False))
         self._tied = {p for p, count in owners.items() if count > 1}.union(
             *(path.borrowed for path in self.paths)
         )
         self._left_alone = {
             layer: reason for layer in self.names if (reason := self._why_untouchable(layer))
         }
-        self._trials: dict[tuple[Group, str], str | None] = {}
+        self._trials: dict[str, dict[Group, str | None]] = {}
 
     @cached_property
     def groups(self) -> dict[nn.Module, Group]:
@@ -75,10 +76,11 @@ class NetworkAnalysis(Trace):
         if operation != "prune" and group.norm:
             return f"{self.names[group.norm]!r} normalises across its units, new ones included"
         if operation == "recycle":
-            return None
-        if (group, operation) not in self._trials:
-            self._trials[group, operation] = self._try(operation, group)
-        return self._trials[group, operation]
+            # Another network that shares these units would go on reading the restarted ones.
+            return self.reason("widen", layer) if self.sharers.shapes else None
+        if operation not in self._trials:
+            self._trials[operation] = self._try_all(operation)
+        return self._trials[operation][group]
 
     def select(self, operation: str, layers: Layers) -> list[nn.Module]:
         """The named layers, which must all be changeable; or, for None, all that are."""
@@ -150,6 +152,8 @@ class NetworkAnalysis(Trace):
 
     def _why_untouchable(self, layer: nn.Module) -> str | None:
         kind, layout = type(layer).__name__, layout_of(layer)
+        if isinstance(layer, torch.jit.ScriptModule):
+            return "it is scripted or traced, which fixes its insides"
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase) or is_sealed(layer):
             return f"the insides of a {kind} cannot be changed safely"
         if layout is None:
@@ -169,17 +173,38 @@ class NetworkAnalysis(Trace):
             return "it is frozen (requires_grad is False)"
         return None if layer in self.called else "the example input does not reach it"
 
-    def _try(self, operation: str, group: Group) -> str | None:
+    def _try_all(self, operation: str) -> dict[Group, str | None]:
+        """Groups that meet in no layer are tried at once, so a deep network needs few trials."""
+        groups = [
+            group
+            for group in dict.fromkeys(self.groups.values())
+            if not group.locked and (operation == "prune" or not group.norm)
+        ]
+        flaws: dict[Group, str | None] = {}
+        waiting = apart(groups, lambda group: group.sites)
+        while waiting:
+            batch = waiting.pop()
+            flaw = self._try(operation, batch)
+            if flaw and len(batch) > 1:
+                waiting += [batch[::2], batch[1::2]]
+            elif flaw and operation == "widen" and batch[0].width == 1 and not batch[0].interleaved:
+                # One unit does not show whether a flatten keeps units apart or interleaves them.
+                batch[0].interleaved = True
+                waiting.append(batch)
+            else:
+                flaws |= dict.fromkeys(batch, flaw)
+        return flaws
+
+    def _try(self, operation: str, groups: Sequence[Group]) -> str | None:
         """Make the smallest such change and undo it. Only that shows a size written in by hand."""
-        first_of_each = torch.arange(0, group.width, group.width // group.blocks)
+        edit = Edit(self.net)
+
+        def grow() -> None:
+            for group in groups:
+                add_units(group, group.blocks, edit, seed=0)
+
         with autograd(False), borrowed(self.net):
-            edit = Edit(self.net)
-            if operation == "prune":
-                can_lose = group.width > group.blocks
-                return cut(edit, self, {group: first_of_each}) if can_lose else None
-            flaw = extend(self, lambda: add_units(group, group.blocks, edit, 0))
-        if flaw and group.width == 1 and not group.interleaved:
-            # A single unit does not show whether a flatten keeps units apart or interleaves them.
-            group.interleaved = True
-            return self._try(operation, group)
-        return flaw
+            if operation == "widen":
+                return extend(self, grow)
+            wide = [group for group in groups if group.width > group.blocks]
+            return cut(edit, self, {g: torch.arange(0, g.width, g.width // g.blocks) for g in wide})

@@ -73,7 +73,9 @@ class Edit:
         self.details: dict[str, Any] = {}
         self.parts: list[Change] = []
         """The operations that ran inside this one, as those of a plan's step do."""
-        self._origins = {t: Origin(name, t.shape) for name, t in named_tensors(net).items()}
+        self.names = {tensor: name for name, tensor in named_tensors(net).items()}
+        """The tensors that the network had at the start."""
+        self._origins = {tensor: Origin(name, tensor.shape) for tensor, name in self.names.items()}
 
     def rearrange(self, module: nn.Module, key: str, step: Move) -> Tensor:
         """Replace the tensor `module.key` by `step` of it, and return the new one."""

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from growrl.surgery.analysis.state import is_wrapped, wrapping_of
+from growrl.surgery.transaction.moments import parts_of
 
 Holds = Mapping[str, Tensor | None]
 """By parameter name, True at the held elements; or None if all are held."""
@@ -40,13 +41,13 @@ def is_frozen(net: nn.Module, parameter: nn.Parameter) -> bool:
 
 
 class Freezer:
-    """Applies and lifts the holds on one network and its optimizer."""
+    """Applies and lifts the holds on one network, its optimizer and those that it wraps."""
 
     def __init__(self, net: nn.Module, optimizer: Optimizer | None) -> None:
         self._net = net
         self._optimizer = optimizer
         self._handles: list[RemovableHandle] = []
-        self._before_step: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._before_step: dict[Optimizer, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def apply(self, holds: Holds) -> None:
         """Hold exactly these elements. Frozen parameters stay the user's."""
@@ -65,9 +66,11 @@ class Freezer:
         # If all that was growing has been pruned, a backward pass would fail.
         if not any(parameter.requires_grad for parameter in self._net.parameters()):
             self.lift()
-        if held and self._optimizer is not None:
-            self._handles.append(self._optimizer.register_step_pre_hook(self._save))
-            self._handles.append(self._optimizer.register_step_post_hook(self._write_back))
+        for optimizer in parts_of(self._optimizer) if held and self._optimizer else ():
+            # A wrapper that has skipped `Optimizer.__init__` takes no hooks.
+            if "_optimizer_step_pre_hooks" in vars(optimizer):
+                self._handles.append(optimizer.register_step_pre_hook(self._save))
+                self._handles.append(optimizer.register_step_post_hook(self._write_back))
 
     def lift(self) -> Holds:
         """Let everything train again, and return what was held."""
@@ -85,7 +88,7 @@ class Freezer:
             # An actor-critic loop switches `requires_grad` off and on for whole networks.
             if where is None:
                 parameter.requires_grad, parameter.grad = False, None
-        self._before_step = [
+        self._before_step[optimizer] = [
             (tensor, where.to(tensor.device), tensor.detach().clone())
             for parameter, where in held.items()
             if where is not None
@@ -93,11 +96,10 @@ class Freezer:
             if isinstance(tensor, Tensor) and tensor.shape == where.shape
         ]
 
-    def _write_back(self, *_: Any) -> None:
+    def _write_back(self, optimizer: Optimizer, *_: Any) -> None:
         with torch.no_grad():
-            for tensor, where, before in self._before_step:
+            for tensor, where, before in self._before_step.pop(optimizer, ()):
                 torch.where(where, before, tensor, out=tensor)
-        self._before_step = []
 
 
 def _without(held: Tensor, gradient: Tensor) -> Tensor:

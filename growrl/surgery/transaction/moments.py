@@ -1,12 +1,17 @@
-"""Carrying an optimizer's state across a change of the parameters that it trains."""
+"""Carrying an optimizer's state across a change of the parameters that it trains.
 
-from collections.abc import Callable, Mapping
+An optimizer may wrap others, as Lookahead, SAM or Muon with AdamW do. Each of these parts has its
+own state, and each is carried, captured and put back in the same way.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
+from torch.utils._pytree import tree_leaves
 
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.calling import map_tensors
@@ -17,7 +22,8 @@ OptimizerFactory = Callable[[list[nn.Parameter]], Optimizer]
 States = Mapping[str, Mapping[str, Any]]
 
 _FIRST_MOMENTS = ("exp_avg", "momentum_buffer", "grad_avg", "prev")
-_WEIGHT_AVERAGES = ("ax",)
+_TORCHS_OWN = ("state", "param_groups", "defaults")
+_SHARED = "#shared"  # State that belongs to no single parameter.
 
 
 def checked_factory(factory: OptimizerFactory) -> OptimizerFactory:
@@ -29,6 +35,16 @@ def checked_factory(factory: OptimizerFactory) -> OptimizerFactory:
     return factory
 
 
+def parts_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, and all that it holds in its attributes, however deep."""
+    parts = [optimizer]
+    for part in parts:
+        for held in tree_leaves([v for key, v in vars(part).items() if key not in _TORCHS_OWN]):
+            if isinstance(held, Optimizer) and held not in parts:
+                parts.append(held)
+    return parts
+
+
 class OptimizerKeeper:
     """Keeps one optimizer object over a network's live parameters, by calling `factory` again."""
 
@@ -36,12 +52,16 @@ class OptimizerKeeper:
         self._factory, self._net = checked_factory(factory), net
         self.optimizer = self._build()
 
-    def states(self) -> States:
-        """The optimizer's state, by the name of the parameter. Nothing is copied."""
-        names, states = self._names(), self.optimizer.state
-        return {names[p]: state for p, state in states.items() if p in names and state}
+    def states(self, own: Mapping[Tensor, str] | None = None) -> list[States]:
+        """Each part's state, by the parameters' names: their `own` or present ones. No copies."""
+        names, found = self._names(own), []
+        for state in map(_state_of, parts_of(self.optimizer)):
+            named = {names[p]: entry for p, entry in state.items() if p in names and entry}
+            shared = {key: value for key, value in state.items() if isinstance(key, str)}
+            found.append(named | ({_SHARED: shared} if shared else {}))
+        return list(found)
 
-    def refill(self, states: States) -> None:
+    def refill(self, states: Sequence[States]) -> None:
         """Call the factory again, and move its groups, with `states`, into the same optimizer."""
         fresh = self._build()
         if fresh is self.optimizer or type(fresh) is not type(self.optimizer):
@@ -51,22 +71,30 @@ class OptimizerKeeper:
         # Hooks, and the wrapper that a scheduler puts around `step`, are the caller's.
         kept = {key for key in vars(fresh) if "hook" in key or key == "step"}
         vars(self.optimizer).update({k: v for k, v in vars(fresh).items() if k not in kept})
-        for parameter, name in self._names().items():
-            if name in states:
-                self.optimizer.state[parameter] = dict(states[name])
+        names = self._names()
+        for part, named in zip(parts_of(self.optimizer), states, strict=False):
+            _state_of(part).update(named.get(_SHARED, {}))
+            for group in _groups_of(part):
+                for parameter in (p for p in group["params"] if names[p] in named):
+                    _state_of(part)[parameter] = _placed(named[names[parameter]], parameter, group)
+                # Fused SGD fails unless all of its parameters have a momentum, or none has.
+                if named and isinstance(part, SGD) and group["fused"] and group["momentum"]:
+                    for p in group["params"]:
+                        part.state[p].setdefault("momentum_buffer", torch.zeros_like(p))
 
-    def await_change(self) -> Callable[[Mapping[str, Origin]], None]:
-        """A function that brings the optimizer into line with the edit that is about to be made."""
-        states, before = self.states(), set(self._net.parameters())
-        trained_all = {p for p in before if p.requires_grad} <= self._names().keys()
+    def await_change(self, before: Mapping[Tensor, str]) -> Callable[[Mapping[str, Origin]], None]:
+        """A function that follows an edit of the tensors that had these names `before` it."""
+        states = self.states(before)
+        learning = {p for p in before if isinstance(p, nn.Parameter) and p.requires_grad}
+        trained_all = learning <= self._names().keys()
 
         def follow(origins: Mapping[str, Origin]) -> None:
-            self.refill(_carried(states, origins, self._net))
+            self.refill([_carried(named, origins, self._net) for named in states])
             trained, live = set(self._names()), dict(self._net.named_parameters())
             missing = [name for name, p in live.items() if p.requires_grad and p not in trained]
             if trained_all and missing:
                 fault = f"leaves out {missing[0]!r}"
-            elif (trained & before).difference(live.values()):
+            elif trained.intersection(before).difference(live.values()):
                 fault = "gives parameters that the network no longer has"
             else:
                 return
@@ -79,33 +107,39 @@ class OptimizerKeeper:
 
     def remember(self) -> Callable[[], None]:
         """A function that puts the optimizer back as it is now, provided that it takes no step."""
-        return remember_tables([vars(self.optimizer), *self.optimizer.param_groups])
+        parts = parts_of(self.optimizer)
+        return remember_tables(table for part in parts for table in (vars(part), *_groups_of(part)))
 
     def capture(self) -> Any:
-        """The optimizer's state and the settings of its groups, copied to the CPU."""
-        optimizer = self.optimizer
-        groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-        tree = {"type": type(optimizer).__name__, "groups": groups, "states": self.states()}
-        return map_tensors(lambda t: t.detach().to("cpu", copy=True), tree)
+        """The state and settings of the optimizer and of its parts, copied to the CPU."""
+        first, *others = (
+            {
+                "type": type(part).__name__,
+                "groups": [{k: v for k, v in g.items() if k != "params"} for g in _groups_of(part)],
+                "states": states,
+                "counters": {key: value for key, value in vars(part).items() if type(value) is int},
+            }
+            for part, states in zip(parts_of(self.optimizer), self.states(), strict=True)
+        )
+        return map_tensors(lambda t: t.detach().to("cpu", copy=True), first | {"parts": others})
 
     def reinstate(self, captured: Mapping[str, Any] | None) -> None:
         """Put the optimizer into the captured state, over the network's present parameters."""
-        self.refill({})
-        if captured is None:
-            return
-        saved, packed = map_tensors(torch.clone, dict(captured)), self.optimizer.state_dict()
-        kind, groups = type(self.optimizer).__name__, packed["param_groups"]
-        if (saved["type"], len(saved["groups"])) != (kind, len(groups)):
-            raise GrowrlError(
-                f"The saved optimizer is {saved['type']} with {len(saved['groups'])} group(s), and "
-                f"this one is {kind} with {len(groups)}. Use the same one."
-            )
-        for group, settings in zip(groups, saved["groups"], strict=True):
-            group.update(settings)
-        # Torch's own loader knows which entries belong on the parameter's device.
-        names, states = self._names().values(), saved["states"]
-        packed["state"] |= {i: states[name] for i, name in enumerate(names) if name in states}
-        self.optimizer.load_state_dict(packed)
+        trees = [] if captured is None else [dict(captured), *captured.get("parts", ())]
+        saved = map_tensors(torch.clone, trees)
+        self.refill([tree["states"] for tree in saved])
+        for part, tree in zip(parts_of(self.optimizer), saved, strict=False):
+            kind, groups = type(part).__name__, _groups_of(part)
+            if (tree["type"], len(tree["groups"])) != (kind, len(groups)):
+                raise GrowrlError(
+                    f"The saved optimizer is {tree['type']} with {len(tree['groups'])} group(s), "
+                    f"and this one is {kind} with {len(groups)}. Use the same one."
+                )
+            vars(part).update(tree.get("counters", {}))
+            for group, settings in zip(groups, tree["groups"], strict=True):
+                if torch.is_tensor(group.get("lr")):  # A capturable one is on the device.
+                    settings["lr"] = torch.as_tensor(settings["lr"]).to(group["lr"])
+                group.update(settings)
 
     def _build(self) -> Optimizer:
         optimizer = self._factory(list(self._net.parameters()))
@@ -118,15 +152,41 @@ class OptimizerKeeper:
             )
         return optimizer
 
-    def _names(self) -> dict[Tensor, str]:
-        """A name for all that is trained, in order: a temperature outside the network too."""
-        own: dict[Tensor, str] = {p: name for name, p in self._net.named_parameters()}
+    def _names(self, own: Mapping[Tensor, str] | None = None) -> dict[Tensor, str]:
+        """A name for all that is trained, such as a temperature outside the network too."""
+        own = own or {parameter: name for name, parameter in self._net.named_parameters()}
+        trained = dict.fromkeys(p for part in parts_of(self.optimizer) for p in _trained_by(part))
         outside = count()
-        return {p: own.get(p) or f"#{next(outside)}" for p in _trained_by(self.optimizer)}
+        return {p: own.get(p) or f"#{next(outside)}" for p in trained}
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return getattr(optimizer, "param_groups", [])
 
 
 def _trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [parameter for group in _groups_of(optimizer) for parameter in group["params"]]
+
+
+def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """The state that it keeps itself, and not a view of that of its parts."""
+    state = vars(optimizer).get("state")
+    return state if isinstance(state, dict) else {}
+
+
+def _placed(state: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> Any:
+    """`state` where a step expects it. A fused one takes the parameter's strides on trust."""
+
+    def place(value: Tensor) -> Tensor:
+        # Beside weights of half precision, an optimizer may keep state of full precision.
+        follows = value.is_floating_point() and value.ndim and parameter.element_size() > 2
+        value = value.to(parameter.device, parameter.dtype if follows else value.dtype)
+        if value.shape == parameter.shape and value.stride() != parameter.stride():
+            return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        return value
+
+    stays = () if group.get("fused") or group.get("capturable") else ("step",)
+    return {k: v if k in stays else map_tensors(place, v) for k, v in state.items()}
 
 
 def _carried(states: States, origins: Mapping[str, Origin], net: nn.Module) -> States:
@@ -140,14 +200,13 @@ def _carried(states: States, origins: Mapping[str, Origin], net: nn.Module) -> S
         # L-BFGS keeps one history for all parameters together, which no change leaves valid.
         if any(isinstance(value, list) for value in state.values()):
             continue
+        arrays = filter(_is_array, state.values())
         if not origin.steps:
             carried[name] = state
-        elif all(v.shape == origin.shape for v in state.values() if _is_array(v)):
+        elif all(v.shape == origin.shape and v.is_floating_point() for v in arrays):
             new = origin.new_elements(parameter.device)
             carried[name] = {
-                key: torch.where(new, _start(key, value, parameter), origin.carry(value))
-                if _is_array(value)
-                else value
+                key: _moved(key, value, origin, new, parameter) if _is_array(value) else value
                 for key, value in state.items()
             }
     return carried
@@ -157,8 +216,11 @@ def _is_array(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0
 
 
-def _start(key: str, old: Tensor, parameter: Tensor) -> Tensor:
-    """Where a new slice's state starts. From a second moment of zero, its steps would be huge."""
-    if key in _WEIGHT_AVERAGES:
-        return parameter.detach()
-    return old.new_zeros(()) if key in _FIRST_MOMENTS or (old < 0).any() else old.mean()
+def _moved(key: str, old: Tensor, origin: Origin, new: Tensor, parameter: Tensor) -> Tensor:
+    """One tensor of state after an edit. From a second moment of zero, steps would be huge."""
+    moved, weights = origin.carry(old), parameter.detach().to(old.dtype)
+    signed = key not in _FIRST_MOMENTS and bool((old < 0).any())
+    # Slow, averaged or master weights go by many names, but all lie close to the weights.
+    if key == "ax" or (signed and (moved - weights)[~new].norm() < weights[~new].norm() / 2):
+        return torch.where(new, weights, moved)
+    return moved if signed or key in _FIRST_MOMENTS else torch.where(new, old.mean(), moved)

@@ -19,6 +19,7 @@ from growrl.surgery.analysis.layers import (
     dendrites_of,
     is_stock,
     kind_of,
+    laid_out_like,
     mask_of,
     set_dendrites,
     set_mask,
@@ -28,11 +29,11 @@ from growrl.surgery.analysis.layouts import (
     named_layers,
     named_tensors,
     own_tensors,
-    tensor_shapes,
 )
-from growrl.surgery.analysis.state import autograd, savepoint
+from growrl.surgery.analysis.state import autograd, savepoint, uncompiled
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+_ONE_SLOPE = LayerPlan("other", {"weight": (1,)}, {"num_parameters": 1}, False, ())
 
 
 class MismatchError(GrowrlError):
@@ -55,7 +56,7 @@ def _planned(net: nn.Module) -> dict[str, nn.Module]:
     layers = named_layers(net)
     return {
         name: module
-        for name, module in net.named_modules()
+        for name, module in uncompiled(net).named_modules()
         if kind_of(module) == "identity" or (name in layers and layout_of(module))
     }
 
@@ -99,13 +100,18 @@ def apply_blueprint(net: nn.Module, blueprint: Blueprint) -> None:
     `nn.Identity` may become a plain Linear or convolution and back, and an `nn.ModuleList` of such
     layers may change its length.
     """
+    net = uncompiled(net)
     with savepoint(net, weights=False), autograd(False):
         _fit_lists(net, blueprint)
+        # A blueprint leaves out a PReLU with one slope, which pruning may have made of a wider one.
+        slopes = {n: m for n, m in net.named_modules() if isinstance(m, nn.PReLU) and layout_of(m)}
         layers = _planned(net)
-        for name in layers.keys() - blueprint.layers.keys():
+        plans = dict.fromkeys(slopes.keys() & layers.keys(), _ONE_SLOPE) | dict(blueprint.layers)
+        for name in layers.keys() - plans.keys():
             if kind_of(layers[name]) != "identity":
                 raise MismatchError(f"it has no layer {name!r}")
-        for name, plan in blueprint.layers.items():
+        layers |= slopes
+        for name, plan in plans.items():
             _fit_layer(name, _fit_slot(net, layers, name, plan), plan)
 
 
@@ -182,7 +188,7 @@ def fit_dendrites(layer: Host, plan: LayerPlan) -> None:
     for index, wanted in enumerate(plan.dendrites):
         fresh = new_dendrite(kind_with(wanted.kind), layer, index, wanted.activation)
         fits = index < len(old) and _form(old[index]) == _form(fresh)
-        dendrites.append(old[index] if fits else fresh)
+        dendrites.append(_resized(old[index], fresh) if fits else fresh)
         dendrites[-1].activation = wanted.activation
     set_dendrites(layer, dendrites)
     wishes = [plan.masked, *(wanted.masked for wanted in plan.dendrites)]
@@ -193,15 +199,28 @@ def fit_dendrites(layer: Host, plan: LayerPlan) -> None:
         set_mask(layer, stage, mask if masked else None)
 
 
-def _form(dendrite: Dendrite) -> tuple[type, dict[str, tuple[int, ...]]]:
-    return type(dendrite), tensor_shapes(dendrite) | {MASK: ()}
+def _form(dendrite: Dendrite) -> tuple[type, set[str]]:
+    return type(dendrite), {MASK, *named_tensors(dendrite)}
+
+
+def _resized(dendrite: Dendrite, model: Dendrite) -> Dendrite:
+    """The same object, which may carry the caller's hooks, with the sizes of `model`."""
+    for part, fresh in zip(dendrite.modules(), model.modules(), strict=True):
+        vars(part).update(_settings(fresh))
+        for key, tensor in own_tensors(fresh).items():
+            if getattr(part, key).shape != tensor.shape:
+                replace_tensor(part, key, tensor)
+    return dendrite
 
 
 def replace_tensor(module: nn.Module, key: str, value: Tensor) -> Tensor:
     """Put `value` in the place of a parameter or buffer, as a new object of the same sort."""
     old = getattr(module, key)
     if isinstance(old, nn.Parameter):
-        value = nn.Parameter(value.contiguous(), old.requires_grad)
+        value = nn.Parameter(laid_out_like(old, value), old.requires_grad)
+        # The caller's marks, such as "no weight decay", and hooks on the gradient go with it.
+        vars(value).update(vars(old))
+        value._backward_hooks = old._backward_hooks
     setattr(module, key, value)
     return value
 
@@ -231,7 +250,8 @@ def copy_of(net: nn.Module, captured: Mapping[str, Any] | None = None) -> nn.Mod
     with autograd(False):
         # Torch refuses to copy an activation that a module has kept from its last forward pass.
         kept = (t for module in net.modules() for t in tensors_in(vars(module)))
-        twin = copy.deepcopy(net, {id(t): t.detach().clone() for t in kept if not t.is_leaf})
+        memo = {id(t): t.detach().clone() for t in kept if not t.is_leaf}
+        twin = copy.deepcopy(uncompiled(net), memo)
     if captured is not None:
         reinstate(twin, captured)
     return twin

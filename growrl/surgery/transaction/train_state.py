@@ -1,7 +1,8 @@
 """A network with its followers and optimizer, changed together or not at all."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import EllipsisType
 from typing import Any, Final
 
@@ -11,15 +12,19 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 from growrl.surgery.analysis.layers import MASK
 from growrl.surgery.analysis.layouts import named_tensors, tensor_shapes
+from growrl.surgery.analysis.lazy import materialize_like
+from growrl.surgery.analysis.sharing import Sharers
 from growrl.surgery.analysis.sizes import count_parameters
 from growrl.surgery.analysis.state import (
     Seed,
+    as_written,
     autograd,
     draw_seed,
     generator_from,
     remember,
     savepoint,
     seeded,
+    uncompiled,
     wrapping_of,
 )
 from growrl.surgery.transaction.edits import Change, Edit, Origin
@@ -54,14 +59,15 @@ class TrainState:
         wrapping = wrapping_of(net)
         if isinstance(followers, nn.Module) or not isinstance(followers, Iterable):
             raise GrowrlError("followers must be a list of networks: followers=[target].")
-        self.net = net
-        self.followers = tuple(followers)
+        self.net = net = uncompiled(net)
+        self.followers = tuple(map(uncompiled, followers))
         self._check_followers()
         self._on_change, self._on_begin = on_change, on_begin
         self._in_transaction = False
         self._edit: Edit | None = None
         self._keeper = None if optimizer is None else OptimizerKeeper(optimizer, net)
         self._freezer = Freezer(net, self._keeper.optimizer if self._keeper else None)
+        self._take_stock()
         if wrapping.train_state is not None:
             wrapping.train_state.detach()
         wrapping.train_state = self
@@ -96,8 +102,10 @@ class TrainState:
         self._in_transaction = True
         try:
             # Validation loops tend to run under `inference_mode`, whose tensors cannot train.
-            with autograd(False):
+            with autograd(False), as_written(self.net):
+                self._catch_up()
                 yield
+            self._take_stock()
         except BaseException:
             self._freezer.lift()
             for put_back in undo:
@@ -113,10 +121,10 @@ class TrainState:
         self, operation: str, work: Work, seed: Seed | EllipsisType = UNSEEDED
     ) -> Change:
         """Let `work` edit the network, then bring followers and optimizer into line."""
-        self._check_followers()
         with self.transaction():
+            self._check_followers()
             holds = self._freezer.lift()
-            follow_edit = self._keeper.await_change() if self._keeper else lambda _: None
+            follow_edit = self._await_change(Edit(self.net))
             change, edit = self._run(operation, work, seed)
             origins = edit.origins()
             if change.layers:
@@ -142,6 +150,7 @@ class TrainState:
     def _run(self, operation: str, work: Work, seed: Seed | EllipsisType) -> tuple[Change, Edit]:
         """Only the network changes here. If that fails it is put back, so a step may go on."""
         outer, before, edit = self._edit, count_parameters(self.net), Edit(self.net)
+        sharers = Sharers(self.net)
         with savepoint(self.net), autograd(False), ExitStack() as stack:
             if seed is not UNSEEDED:
                 # The caller's batches, loss and plug-ins may draw from torch's global generator.
@@ -152,6 +161,8 @@ class TrainState:
                 work(edit)
             finally:
                 self._edit = outer
+            if flaw := sharers.flaw():
+                raise GrowrlError(f"{operation} would resize a layer, but {flaw}.")
         after, layers = count_parameters(self.net), tuple(dict.fromkeys(edit.layers))
         return Change(operation, layers, before, after, edit.details, edit.new_elements()), edit
 
@@ -174,6 +185,9 @@ class TrainState:
 
     def snapshot(self) -> dict[str, Any]:
         """All that `restore` needs, copied to the CPU, as a `growrl.storage` tree."""
+        if not self._in_transaction and self._replaced():
+            with self.transaction():
+                return self.snapshot()
         return {
             "network": capture(self.net),
             "followers": [capture(follower) for follower in self.followers],
@@ -201,6 +215,41 @@ class TrainState:
                 self._keeper.reinstate(snapshot["optimizer"])
             self._freezer.apply(snapshot["held"])
 
+    def _await_change(self, edit: Edit) -> Callable[[Mapping[str, Origin]], None]:
+        return self._keeper.await_change(edit.names) if self._keeper else lambda _: None
+
+    def _take_stock(self) -> None:
+        self._stock, self._size = Edit(self.net), count_parameters(self.net)
+
+    def _replaced(self) -> list[str]:
+        """The parameters that other code has added, replaced or resized since `_take_stock`."""
+        origins = self._stock.origins()
+        return [name for name, _ in self.net.named_parameters() if name not in origins]
+
+    def _catch_up(self) -> None:
+        """Follow a change from outside, such as a Torch-Pruning cut or a new head."""
+        if not (names := self._replaced()):
+            return
+        materialize_like(self.net, self.net, "network")
+        holds, origins = self._freezer.lift(), self._stock.origins()
+        self._await_change(self._stock)(origins)
+        self._freezer.apply(_carry_holds(holds, origins))
+        for follower in self.followers:
+            own, shapes = Edit(follower).origins(), tensor_shapes(self.net)
+            fitting = {name: o for name, o in own.items() if o.shape == shapes.get(name)}
+            # A follower that cannot be fitted is named by the next operation.
+            with suppress(GrowrlError, KeyError), savepoint(follower):
+                _follow(follower, self.net, fitting)
+        warnings.warn(
+            f"{names[0]!r} was replaced outside growrl, and the optimizer has not trained it "
+            "since. It does from now on. growrl.prune(net, remove=...) and the other operations "
+            "keep it in step at once.",
+            stacklevel=6,
+        )
+        layers = tuple(dict.fromkeys(name.rpartition(".")[0] for name in names))
+        sizes = self._size, count_parameters(self.net)
+        self._on_change(Change("outside change", layers, *sizes, {}, {}))
+
     def _check_followers(self) -> None:
         shapes = tensor_shapes(self.net)
         seen = set(self.net.parameters())
@@ -210,6 +259,7 @@ class TrainState:
                     "Each follower must be a network with parameters of its own. "
                     "Make it with copy.deepcopy(net)."
                 )
+            materialize_like(follower, self.net, "follower")
             seen.update(follower.parameters())
             theirs = tensor_shapes(follower)
             if theirs != shapes:
