@@ -24,7 +24,7 @@ from growrl.policies.probes import signature_of
 from growrl.policies.tape import CaptureError
 from growrl.policies.tensors import scratch_buffers, weights_of
 from growrl.surgery import blueprint, describe, size
-from growrl.surgery.analysis.state import borrowed, wrapping_of
+from growrl.surgery.analysis.state import borrowed, uncompiled, wrapping_of
 
 
 def export(
@@ -49,6 +49,7 @@ def export(
         raise GrowrlError(
             f"{path} is a folder. Name a file, such as {Path(path) / 'policy.safetensors'}."
         )
+    net = uncompiled(net)
     try:
         policy = _describe(net, read_precision(dtype), _plain(info))
         if Path(path).suffix.lower() == ".onnx":
