@@ -1,19 +1,21 @@
 """What the caller has given for the steps that need it, and the check that a plan has it all."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.plugins import label, running
+from growrl.plugins import label, name_of, running
 from growrl.surgery import count_parameters
-from growrl.surgery.analysis.calling import draw, placement
-from growrl.surgery.analysis.state import seeded
+from growrl.surgery.analysis.calling import draw, loss_on, placement, run_on, stream
+from growrl.surgery.analysis.state import forked_generators, observing, seeded
 from growrl.tracking.plan import Task, make_tasks
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.steps.base import Context, Step
@@ -81,6 +83,26 @@ class Supplies:
             for step in task.steps:
                 later = check(step, later, target if binds else None)
         return tasks
+
+    def try_out(self, net: nn.Module) -> None:
+        """Warn now of batches or a loss that would stop a step hours later."""
+        # A draw would move on the samplers of growrl's own loops, which need no check.
+        if self.batches is None or name_of(self.batches).startswith("growrl."):
+            return
+        try:
+            with forked_generators(), observing(net, grad=True):
+                batch = next(stream(net, self.batches))
+                if isinstance(self.batches, Iterator):
+                    vars(self)["batches"] = chain([batch], self.batches)
+                run_on(net, batch)
+                if self.loss:
+                    loss_on(net, self.loss, batch)
+        except Exception as error:
+            warnings.warn(
+                "A trial of the tracker's `batches` and `loss` has failed, and so may the steps "
+                f"that use them. {type(error).__name__}: {error}",
+                stacklevel=3,
+            )
 
     def _build_student(self, net: nn.Module, seed: int, name: str) -> nn.Module:
         assert self.student

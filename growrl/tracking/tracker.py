@@ -88,7 +88,7 @@ class Tracker:
             raise
         self._executor = PlanExecutor(state, schedule, supplies, seed, rates)
         self._machine = PhaseMachine(schedule, tasks, self._executor)
-        self._on_decision = on_decision
+        self._on_decision, self._supplies = on_decision, supplies
 
     @property
     def schedule(self) -> Schedule:
@@ -171,6 +171,8 @@ class Tracker:
                 self._offer(executor.twin.learner.net, twins[0], of_twin=True)
                 executor.twin.rates.step(twins[0].mean)
             event = self._machine.advance(score, force=force, twin=twins)
+        if self._machine.state.validation == 1:
+            self._supplies.try_out(executor.net)
         if self._on_decision:
             for decision in event.decisions:
                 self._on_decision(decision)
