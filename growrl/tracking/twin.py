@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from growrl import surgery
+from growrl.surgery.transaction.moments import parts_of
 from growrl.tracking.rates import LearningRates
 
 
@@ -24,15 +25,18 @@ class Twin:
     def __init__(self, state: surgery.TrainState, rates: LearningRates) -> None:
         net, *followers = map(surgery.copy_of, (state.net, *state.followers))
         # The caller's factory cannot build this optimizer, since it may name the original's layers.
-        optimizer = object.__new__(type(state.optimizer))
-        copies: dict[int, Any] = {id(state.net): net, id(state.optimizer): optimizer}
+        # A deep copy would keep only torch's own attributes of it, and of those that it wraps.
+        parts = parts_of(state.optimizer)
+        copies: dict[int, Any] = {id(part): object.__new__(type(part)) for part in parts}
         copies |= zip(map(id, state.net.parameters()), net.parameters(), strict=True)
-        for key, value in vars(state.optimizer).items():
-            # Hooks, and the wrapper that a scheduler puts around `step`, belong to the original.
-            if key.endswith("_hooks"):
-                vars(optimizer)[key] = type(value)()
-            elif key != "step":
-                vars(optimizer)[key] = copy.deepcopy(value, copies)
+        copies[id(state.net)], optimizer = net, copies[id(state.optimizer)]
+        for part in parts:
+            for key, value in vars(part).items():
+                # Hooks, and the wrapper that a scheduler puts around `step`, stay the original's.
+                if key.endswith("_hooks"):
+                    vars(copies[id(part)])[key] = type(value)()
+                elif key != "step":
+                    vars(copies[id(part)])[key] = copy.deepcopy(value, copies)
         self.state = surgery.TrainState(net, lambda _: optimizer, followers)
         self.rates = rates.copy_for(optimizer, copy.deepcopy(rates.scheduler, copies))
         self.learner = Learner(net, tuple(followers), optimizer)

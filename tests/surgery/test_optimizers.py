@@ -55,6 +55,18 @@ def test_a_wrapped_optimizer_goes_on_from_a_file_as_if_nothing_had_happened(kind
     assert_same(surgery.capture(rig.net), surgery.capture(untouched.net))
 
 
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_twin_with_a_wrapped_optimizer_learns_as_the_original_would_have(kind):
+    untouched, batch = rigged("functional", WRAPPERS[kind])
+    schedule = growrl.Schedule(plan=["widen"], trigger="never", verdict="twin")
+    tracker = growrl.Tracker(wrapped("functional"), schedule, optimizer=WRAPPERS[kind])
+    train(tracker._state(), batch)
+    tracker.add_validation_score([1.0, 2.0], force=True)
+    for each in (tracker.twin, untouched):
+        train(each, batch, steps=4)
+    assert_same(surgery.capture(tracker.twin.net), surgery.capture(untouched.net))
+
+
 def test_slow_weights_start_at_the_new_weights():
     rig, _ = rigged("functional", WRAPPERS["lookahead"])
     growrl.widen(rig.net, "fc", 4)
