@@ -17,6 +17,7 @@ from growrl.errors import GrowrlError, SettingError, unknown
 Environment = gym.Env[NDArray[Any], int]
 
 EPISODE_LIMIT = 10_000  # for environments with no limit of their own; Seaquest can go on for ever
+_OWN_SPACES = "growrl_own_spaces"
 _MOST_ACTIONS = np.iinfo(np.int16).max
 
 
@@ -49,6 +50,7 @@ def make_environment(
     if isinstance(env, gym.wrappers.TimeLimit) and env.spec:
         env = env.env  # it would unpack a step's result before that is checked
     env = mended(gym.wrappers.TimeLimit(Conforming(env, name), limit), limit)
+    env.set_wrapper_attr(_OWN_SPACES, (env.observation_space, env.action_space))
     return _with_array_observations(_with_actions_from_zero(env, name), name)
 
 
@@ -64,6 +66,12 @@ def dimensions(env: Environment) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     observations, actions = env.observation_space, env.action_space
     assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete)
     return observations.shape, np.dtype(observations.dtype), int(actions.n)
+
+
+def own_spaces(env: Environment) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """Its observations and actions, before they were flattened and made to count from 0."""
+    spaces = env.observation_space, env.action_space
+    return env.get_wrapper_attr(_OWN_SPACES) if env.has_wrapper_attr(_OWN_SPACES) else spaces
 
 
 def reward_threshold(env: Environment) -> float | None:

@@ -1,4 +1,4 @@
-"""Write a policy at another precision, or as ONNX, and score the new file beside the original.
+"""Write a policy at another precision, as ONNX or as C, and score it beside the original.
 
 Both files play the same test episodes. The new file records its own return.
 """
@@ -21,7 +21,7 @@ _TEST_FLAGS = {
 
 def configure(parser: Parser) -> None:
     parser.add_argument("policy", type=as_path, help="a run folder, or a policy file")
-    add_output(parser, "the file to write: NAME.safetensors or NAME.onnx")
+    add_output(parser, "the file to write: NAME.safetensors, NAME.onnx or the C header NAME.h")
     parser.add_argument(
         "--dtype",
         metavar="{float32,float16,int8}",
@@ -35,11 +35,12 @@ def configure(parser: Parser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from growrl.runs.conversion import convert  # imports torch, which --help does without
 
-    suffix = check_output(arguments.out, (".safetensors", ".onnx"), arguments.overwrite)
-    kind = "ONNX " if suffix == ".onnx" else ""
+    suffix = check_output(arguments.out, (".safetensors", ".onnx", ".h"), arguments.overwrite)
+    kind = {".onnx": "ONNX ", ".h": "C "}.get(suffix, "")
     given = {name: getattr(arguments, name) for name in _TEST_FLAGS if name in arguments}
     result = convert(policy_path(arguments.policy), arguments.out, arguments.dtype, **given)
     original, new = versions = result.original, result.new
+    header = result.header
     print(f"Wrote {arguments.out}")
     print_table(
         ["", "original", "new"],
@@ -47,10 +48,17 @@ def run(arguments: argparse.Namespace) -> None:
             ["dtype", original.policy.dtype, kind + new.policy.dtype],
             ["parameters", *(f"{version.policy.parameters:,}" for version in versions)],
             ["multiply-adds", *(f"{version.policy.macs:,}" for version in versions)],
-            ["bytes", *(f"{version.size:,}" for version in versions)],
+            ["bytes", f"{original.size:,}", f"{header.flash if header else new.size:,}"],
             ["test return", *(_format_score(version.score) for version in versions)],
         ],
     )
+    if header:
+        print(
+            f"Call {header.name}_act(observation). Its bytes are the constants in flash, without "
+            f"the code.\nIts arrays take {header.ram:,} bytes of stack."
+        )
+    if result.rounding_states:
+        print(f"int8 was rounded on {result.rounding_states:,} states of validation episodes.")
     if new.score is None:
         print(f"Not scored: {result.skip_reason}.")
     else:

@@ -1,33 +1,48 @@
 """Show a policy layer by layer, with what growing and pruning leave alone, and why."""
 
 import argparse
-from typing import Any
+from pathlib import Path
 
 from growrl.cli.parsing import Parser
 from growrl.cli.tables import print_table
 from growrl.files import as_path
+from growrl.format.encoding import stored_bytes
 from growrl.format.graph import member
 from growrl.format.policy import PolicyFile, read_policy
-from growrl.format.summary import LayerSummary
+from growrl.format.summary import LayerSummary, describe_test
 from growrl.runs.folder import policy_path
-from growrl.runs.wording import format_return, printable
+from growrl.runs.wording import printable
 
-_COLUMNS = ["layer", "kind", "weight", "dendrites", "masked", "parameters", "multiply-adds"]
+_COLUMNS = [
+    "layer",
+    "kind",
+    "weight",
+    "dendrites",
+    "masked",
+    "bytes",
+    "parameters",
+    "multiply-adds",
+]
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("policy", type=as_path, help="a policy file, or a run folder")
+    parser.add_argument(
+        "--time", action="store_true", help="time one action, in the numpy runtime and as C"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     path = policy_path(arguments.policy)
     policy = read_policy(path)
     print(f"{'Policy':<13}{path} ({policy.dtype}, {path.stat().st_size:,} bytes)")
-    for label, text in _facts(policy).items():
+    for label, text in (_facts(policy) | (_times(policy, path) if arguments.time else {})).items():
         print(f"{label:<13}{printable(text)}")
     print()
-    rows = [_row(policy, layer) for layer in policy.layers]
-    total = ["total", "", "", "", "", f"{policy.parameters:,}", f"{policy.macs:,}"]
+    sizes = stored_bytes(policy.weights, policy.dtype)
+    rows = [_row(policy, layer, sizes) for layer in policy.layers]
+    totals = sum(sizes.values()), policy.parameters, policy.macs
+    total = ["total", "", "", "", "", *(f"{number:,}" for number in totals)]
     print_table(_COLUMNS, [*rows, total], left=4)
     notes = [
         f"  {_name(layer)}: {reason} (no {', '.join(operations)})"
@@ -44,12 +59,17 @@ def _facts(policy: PolicyFile) -> dict[str, str]:
         actions = f", {info['actions']} actions" if "actions" in info else ""
         facts["Environment"] = f"{info['env']}{actions}"
     if policy.signature is not None:
-        dtypes = ", ".join(dict.fromkeys(part.dtype for part in policy.signature.inputs))
-        facts["Observation"] = f"{policy.signature.shapes}, {dtypes}"
+        observation = policy.spaces.observation(policy.signature)
+        dtypes = ", ".join(dict.fromkeys(part.dtype for part in observation.inputs))
+        facts["Observation"] = f"{observation.shapes}, {dtypes}"
+        if observation != policy.signature:
+            facts["Observation"] += f"; the network gets it as {policy.signature.shapes}"
+    if policy.spaces.first_action:
+        facts["Actions"] = f"count from {policy.spaces.first_action}"
     if type(info.get("frames")) is int:
         seed = f", seed {info['seed']}" if "seed" in info else ""
         facts["Training"] = f"{info['frames']:,} frames{seed}"
-    if (test := _test(info.get("test"))) is not None:
+    if (test := describe_test(info)) is not None:
         facts["Test return"] = test
     facts["Runs"] = (
         "alone, in growrl.runtime"
@@ -60,16 +80,23 @@ def _facts(policy: PolicyFile) -> dict[str, str]:
     return facts
 
 
-def _test(test: Any) -> str | None:
-    """`info` is the exporter's own data, so any part of it may be missing or of another type."""
-    try:
-        score = format_return(test["return_mean"], test.get("return_sem"))
-    except (KeyError, TypeError, ValueError, OverflowError):
-        return None
-    return f"{score} over {test['episodes']} episodes" if "episodes" in test else score
+def _times(policy: PolicyFile, path: Path) -> dict[str, str]:
+    from growrl.policies.c.compiled import NO_COMPILER  # imports torch, which the rest does without
+    from growrl.runs.timing import time_policy
+
+    timing = time_policy(policy, path)
+    source = "that the policy met" if timing.played else "drawn at random, as it names no game"
+    return {
+        "In numpy": f"{timing.runtime * 1e6:.1f} us an action",
+        "In C": f"not timed: {NO_COMPILER}"
+        if timing.c is None
+        else f"{timing.c * 1e6:.2f} us an action",
+        "Size in C": f"{timing.header.flash:,} bytes of constants, {timing.header.ram:,} of stack",
+        "Timed on": f"{timing.observations:,} observations {source}, one by one",
+    }
 
 
-def _row(policy: PolicyFile, layer: LayerSummary) -> list[str]:
+def _row(policy: PolicyFile, layer: LayerSummary, sizes: dict[str, int]) -> list[str]:
     plan = policy.blueprint.layers.get(layer.name)
     activations = [dendrite.activation for dendrite in plan.dendrites] if plan else []
     names = [member(layer.name, key) for key in ("weight", "dendrites.weight")]
@@ -83,6 +110,7 @@ def _row(policy: PolicyFile, layer: LayerSummary) -> list[str]:
         "x".join(map(str, layer.shape)),
         f"{len(activations)} {'/'.join(dict.fromkeys(activations))}" if activations else "-",
         f"{sum((~mask).sum() for mask in masks) / max(weights, 1):.1%}" if masks else "-",
+        f"{sum(n for name, n in sizes.items() if name.startswith(member(layer.name, ''))):,}",
         f"{layer.parameters:,}",
         f"{layer.macs:,}",
     ]

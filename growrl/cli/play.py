@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     seed = EpisodeSeeds(protocol.seed, "test")[playback.episode - 1]
     with closing(open_environment(policy, path, protocol, "rgb_array")) as env:
         recording = record_episode(
-            policy.act, env, seed, most_frames=playback.frames, rate=playback.fps
+            policy.best, env, seed, most_frames=playback.frames, rate=playback.fps
         )
     write_atomically(arguments.out, recording.gif)
     cut = "" if recording.ended else " (not the whole episode: raise --frames for more)"

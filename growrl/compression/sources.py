@@ -42,7 +42,7 @@ def read_teacher(source: PathLike | nn.Module, env_name: str | None) -> Teacher:
     with closing(open_environment(policy, path, protocol)) as env:
         net = surgery.wrap(load(path), torch.tensor(env.reset(seed=0)[0][None]))
     info = {key: value for key, value in policy.info.items() if key in _HANDED_ON}
-    return Teacher(net.eval(), policy.act, protocol, info)
+    return Teacher(net.eval(), policy.best, protocol, info)
 
 
 def _from_module(module: nn.Module, env_name: str | None) -> Teacher:

@@ -60,14 +60,14 @@ def encode(weights: Weights, precision: Precision) -> tuple[dict[str, Array], di
     """The arrays to store, and the JSON layout that `decode` needs beside them."""
     stored: dict[str, Array] = {}
     sparse: dict[str, list[int]] = {}
-    scales, spared = [], _spared(weights) if precision == "int8" else ()
+    scales, stored_as = [], precisions(weights, precision)
     for name, tensor in sorted(weights.tensors.items()):
         if name in weights.tied:
             continue
-        if name in weights.buffers or tensor.dtype != np.float32:
+        if name not in stored_as:
             stored[name] = tensor
             continue
-        values = _reduce(name, tensor, "float16" if name in spared else precision)
+        values = _quantised(tensor) if stored_as[name] == "int8" else tensor.astype(stored_as[name])
         if values.dtype == np.int8:
             scales.append(_largest(tensor))
         mask = weights.masks.get(name)
@@ -90,6 +90,22 @@ def encode(weights: Weights, precision: Precision) -> tuple[dict[str, Array], di
     # The safetensors writer silently scrambles arrays that are not contiguous.
     stored = {name: np.asarray(array, order="C") for name, array in stored.items()}
     return stored, {key: value for key, value in layout.items() if value}
+
+
+def precisions(weights: Weights, precision: Precision) -> dict[str, Precision]:
+    """How a file of this precision stores each trained tensor."""
+    spared, found = _spared(weights) if precision == "int8" else (), dict[str, Precision]()
+    for name, tensor in weights.tensors.items():
+        if name in weights.buffers or tensor.dtype != np.float32:
+            continue
+        # An output layer's biases are large and nearly equal, and their differences choose actions.
+        is_output_bias = name.endswith("bias") and name.removesuffix("bias") + "weight" in spared
+        too_large = np.abs(tensor).max(initial=0) > np.finfo(np.float16).max
+        if precision == "float32" or is_output_bias or too_large:
+            found[name] = "float32"
+        else:
+            found[name] = precision if _has_rows(name, tensor) and name not in spared else "float16"
+    return found
 
 
 def _spared(weights: Weights) -> set[str]:
@@ -118,12 +134,13 @@ def _has_rows(name: str, tensor: Array) -> bool:
     return long_rows and tensor.size > 0 and not name.endswith("dendrites.links")
 
 
-def _reduce(name: str, tensor: Array, precision: Precision) -> Array:
-    if precision == "float32" or np.abs(tensor).max(initial=0) > np.finfo(np.float16).max:
-        return tensor
-    if precision == "float16" or not _has_rows(name, tensor):
-        return tensor.astype(np.float16)
-    step = _step(_largest(tensor), tensor.ndim)
+def int8_steps(tensor: Array) -> Array:
+    """What one level of int8 stands for in each row."""
+    return _step(_largest(tensor), tensor.ndim)
+
+
+def _quantised(tensor: Array) -> Array:
+    step = int8_steps(tensor)
     levels = np.divide(tensor, step, out=np.zeros_like(tensor), where=step > 0)
     quantised_tensor: Array = np.rint(levels).clip(-127, 127).astype(np.int8)
     return quantised_tensor
@@ -218,6 +235,23 @@ def decode(stored: Mapping[str, Array], layout: Layout) -> Weights:
     require(not scales.size, "it has scales that belong to no tensor")
     tensors |= {name: tensors[source] for name, source in layout.tied.items()}
     return Weights(tensors, masks, layout.buffers, layout.tied)
+
+
+def stored_bytes(weights: Weights, precision: Precision) -> dict[str, int]:
+    """What each tensor takes in a file of this precision, with its positions and its scales."""
+    stored, _ = encode(weights, precision)
+    sizes = {}
+    for name in weights.tensors.keys() & stored.keys():
+        parts = [stored[key] for key in (name, name + _BITS, name + _GAPS) if key in stored]
+        rows = len(weights.tensors[name]) if stored[name].dtype == np.int8 else 0
+        sizes[name] = sum(part.nbytes for part in parts) + rows * np.float16().nbytes
+    return sizes
+
+
+def rounded(weights: Weights, precision: Precision) -> Weights:
+    """The weights as a file of this precision would give them back."""
+    stored, layout = encode(weights, precision)
+    return decode(stored, Layout.from_json(layout, {n: a.shape for n, a in stored.items()}))
 
 
 def _present(stored: Mapping[str, Array], name: str, shape: Shape) -> Array:

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
 from growrl.format import checks
 from growrl.format.checks import Check, require
 from growrl.format.signature import Structure, check_structure
@@ -115,6 +118,12 @@ class Geometry(NamedTuple):
             (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
             for size, kernel, stride, padding, dilation in zip(sizes, *self, strict=True)
         )
+
+    def windows(self, padded: NDArray[Any]) -> NDArray[Any]:
+        """A view from (..., *sizes) to (..., *positions, *kernel)."""
+        spans = [d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
+        windows = sliding_window_view(padded, spans, tuple(range(-len(spans), 0)))
+        return windows[..., *(slice(None, None, n) for n in (*self.stride, *self.dilation))]
 
 
 def member(layer: str, name: str) -> str:

@@ -26,7 +26,7 @@ STORED_DTYPES = {
 """From the name that safetensors gives a dtype to numpy's."""
 
 _DESCRIPTION, _SMALL = ":description", ":small"
-_DEFLATED = ("blueprint", "graph", "layers", "layout", "observation")
+_DEFLATED = ("blueprint", "graph", "layers", "layout", "observation", "spaces")
 _SMALL_BYTES = 2048
 
 Contents = tuple[dict[str, Any], dict[str, Array]]

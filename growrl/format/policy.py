@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from growrl.format.graph import Graph, member
 from growrl.format.packing import STORED_DTYPES, check_header_size, from_text, pack, to_text, unpack
 from growrl.format.shapes import infer_shapes, layer_shapes
 from growrl.format.signature import Signature
+from growrl.format.spaces import Model, Spaces
 from growrl.format.summary import LayerSummary, read_summary
 
 KEY = "growrl"
@@ -36,7 +37,7 @@ _DESCRIPTION: dict[str, checks.Check] = {
 }
 """The fields that the header and `PolicyFile` have alike."""
 _OTHERS = dict.fromkeys(("kind", "version", "crc32", "layout"), checks.anything)
-_OTHERS |= dict.fromkeys(("observation", "graph", "no_graph"), checks.anything)
+_OTHERS |= dict.fromkeys(("observation", "spaces", "graph", "no_graph"), checks.anything)
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,16 @@ class PolicyFile:
     macs: int
     info: dict[str, Any]
     versions: dict[str, str]
+    spaces: Spaces = field(default_factory=Spaces)
 
-    def standalone(self, path: str | os.PathLike[str]) -> tuple[Graph, Signature]:
-        """The graph and what it takes, for a reader that lacks the network's class."""
+    def standalone(self, refusal: str) -> Model:
+        """The network, for a reader that lacks its class. `refusal` begins the error if it cannot."""
         if self.graph is None or self.signature is None:
             raise GrowrlError(
-                f"{path} cannot run without its network's class, because {self.no_graph}. "
-                "Load it with growrl.load(path, into=YourNetwork())."
+                f"{refusal}, because {self.no_graph}. Load its .safetensors file with "
+                "growrl.load(path, into=YourNetwork())."
             )
-        return self.graph, self.signature
+        return Model(self.graph, self.signature, self.weights.tensors)
 
 
 def policy_bytes(policy: PolicyFile) -> bytes:
@@ -75,6 +77,8 @@ def policy_bytes(policy: PolicyFile) -> bytes:
     header["blueprint"] = policy.blueprint.to_json()
     if policy.signature is not None:
         header["observation"] = policy.signature.to_json()
+    if spaces := policy.spaces.to_json():
+        header["spaces"] = spaces
     header |= {"graph": policy.graph.to_json()} if policy.graph else {"no_graph": policy.no_graph}
     _check_header(from_text(to_text(header)), stored)
     if policy.dtype == "int8" or "sparse" in layout:
@@ -173,6 +177,7 @@ def _check_header(header: Any, stored: Mapping[str, Array]) -> tuple[Layout, dic
     else:
         no_graph = " ".join(checks.typed(header.get("no_graph"), str, "its graph").split())
     described = {name: table[name] for name in _DESCRIPTION}
+    described["spaces"] = Spaces.from_json(header.get("spaces", {}), signature)
     return layout, described | {"signature": signature, "graph": graph, "no_graph": no_graph}
 
 

@@ -19,7 +19,7 @@ INPUT_DTYPES = (
 )
 
 Structure = Any
-"""A position in a flat list, or a list (for a tuple) or dict of structures."""
+"""A position in a flat list, None for itself, or a list (for a tuple) or dict of structures."""
 
 
 def take_apart(tree: Any) -> tuple[list[Any], Structure]:
@@ -31,6 +31,8 @@ def take_apart(tree: Any) -> tuple[list[Any], Structure]:
             return {key: visit(value) for key, value in node.items()}
         if isinstance(node, tuple | list):
             return [visit(item) for item in node]
+        if node is None:
+            return None
         leaves.append(node)
         return len(leaves) - 1
 
@@ -42,7 +44,19 @@ def put_together(structure: Structure, leaves: Sequence[Any]) -> Any:
         return {key: put_together(value, leaves) for key, value in structure.items()}
     if isinstance(structure, list):
         return tuple(put_together(item, leaves) for item in structure)
-    return leaves[structure]
+    return None if structure is None else leaves[structure]
+
+
+def leaf_names(structure: Structure, prefix: str) -> list[str]:
+    """A name for each leaf, in order: `observation`, or `observation.0`, `observation.image`."""
+
+    def visit(node: Structure, name: str) -> list[tuple[int, str]]:
+        if not isinstance(node, dict | list):
+            return [] if node is None else [(node, name)]
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        return [leaf for key, item in items for leaf in visit(item, f"{name}.{key}")]
+
+    return [name for _, name in sorted(visit(structure, prefix))]
 
 
 def check_structure(structure: Structure, count: int, what: str) -> None:
@@ -85,7 +99,7 @@ class Signature:
                     raise self.mismatch(f"a {type(node).__name__} without those keys")
                 for key, value in structure.items():
                     visit(value, node[key])
-            else:
+            elif structure is not None:
                 if not isinstance(node, tuple | list) or len(node) != len(structure):
                     raise self.mismatch(f"a {type(node).__name__} with other parts")
                 for value, item in zip(structure, node, strict=True):

@@ -1,7 +1,7 @@
-"""The table by layer that export records, so that a policy can be inspected without its class."""
+"""What export records so that a policy can be inspected without its class: layers and test."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from growrl.format import checks
 from growrl.format.checks import Shape
@@ -21,3 +21,14 @@ class LayerSummary(NamedTuple):
 def read_summary(data: object, what: str) -> LayerSummary:
     numbers, reasons = (checks.integers, checks.total, checks.total), checks.by_name(checks.strings)
     return LayerSummary(*checks.row(data, what, checks.text, checks.text, *numbers, reasons))
+
+
+def describe_test(info: Mapping[str, Any]) -> str | None:
+    """`info` is the exporter's own data, so any part of it may be missing or of another type."""
+    try:
+        test = info["test"]
+        score, sem = f"{test['return_mean']:.2f}", test.get("return_sem")
+        score += "" if sem is None else f" +/- {sem:.2f}"
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    return f"{score} over {test['episodes']} episodes" if "episodes" in test else score

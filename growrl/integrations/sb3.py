@@ -15,6 +15,8 @@ from growrl.agents.environments import mended
 from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError, missing_extra
 from growrl.options import MOST_EPISODES, Count, Options
+from growrl.policies.environments import spaces_of
+from growrl.surgery.analysis.state import wrapping_of
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.tracker import Tracker, read_state
 
@@ -23,7 +25,12 @@ try:
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.monitor import Monitor
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, sync_envs_normalization
+    from stable_baselines3.common.vec_env import (
+        DummyVecEnv,
+        VecEnv,
+        VecTransposeImage,
+        sync_envs_normalization,
+    )
     from stable_baselines3.dqn.policies import QNetwork
 
     from growrl.integrations.sb3_twin import as_model, refresh_statistics, train_ahead
@@ -132,6 +139,10 @@ class TrackerCallback(BaseCallback):
         for net in (model.q_net, model.q_net_target):
             if not surgery.is_wrapped(net):
                 surgery.wrap(net, example)
+        # SB3 gives the network its images with channels first. An exported policy does so itself.
+        env = model.env.venv if isinstance(model.env, VecTransposeImage) else self.training_env
+        spaces = spaces_of(model.q_net, env.observation_space, env.action_space)
+        wrapping_of(model.q_net).spaces = spaces
         own = model.lr_schedule
         self._rate = _ScaledRate(own.schedule if isinstance(own, _ScaledRate) else own)
         self._rates = (self._rate, _ScaledRate(self._rate.schedule))  # as in `tracker.learners`

@@ -1,4 +1,4 @@
-"""From a torch network to a policy file or ONNX, and back."""
+"""From a torch network to a policy file, ONNX or C, and back."""
 
 from growrl.policies.exporting import export
 from growrl.policies.loading import load

@@ -5,18 +5,21 @@ The network is recorded at two batch sizes. What differs between the records is 
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from growrl.errors import GrowrlError
 from growrl.format.checks import FormatError, Shape
 from growrl.format.encoding import CONSTANT_PREFIX, Array
 from growrl.format.graph import Graph, Node, member
+from growrl.format.policy import PolicyFile
 from growrl.format.shapes import infer_shapes
 from growrl.format.signature import Signature, Structure, take_apart
+from growrl.format.spaces import Model
 from growrl.policies.probes import is_plain, probe, takes_batches
 from growrl.policies.recorder import recording
 from growrl.policies.tape import CONSTANT, CaptureError, Tape
@@ -28,6 +31,8 @@ from growrl.surgery.analysis.state import observing
 
 _RECORDED_SIZES = (2, 3)
 _CHECKED_SIZES = (1, 2, 5)
+_FLOAT32_TOLERANCE = 1e-4
+_MASKED = -1e4
 _VARIES = "what its forward does changes with the batch size, or from call to call"
 
 
@@ -69,7 +74,9 @@ def _record(net: nn.Module, signature: Signature, size: int) -> _Record:
         with recording(net, tape):
             outputs, structure = take_apart(call_as_policy(net, inputs))
     if not is_plain(outputs, structure):
-        raise CaptureError("it returns something other than tensors in tuples, lists or dicts")
+        raise CaptureError(
+            "it returns something other than tensors or None in tuples, lists or dicts"
+        )
     return *tape.keep(outputs), structure
 
 
@@ -155,12 +162,33 @@ def to_float32(tensor: Tensor) -> Array:
 def _tolerance(net: nn.Module) -> float:
     device, dtype = placement(net)
     # A GPU may round the factors of a float32 product to ten bits.
-    return max(1e-4 if device.type == "cpu" else 1e-2, 10 * torch.finfo(dtype).eps)
+    return max(_FLOAT32_TOLERANCE if device.type == "cpu" else 1e-2, 10 * torch.finfo(dtype).eps)
 
 
 def agrees(ours: Any, theirs: Array, tolerance: float) -> bool:
-    """Whether two results match, to `tolerance` of the largest. Axes of one element may differ."""
+    """Whether two results match, to `tolerance` of the largest. Axes of one element may differ.
+
+    An action mask's -1e9 does not count as the largest, or it would hide every difference.
+    """
     if ours.squeeze().shape != theirs.squeeze().shape:
         return False
-    scale = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0.01))
-    return np.allclose(ours.squeeze(), theirs.squeeze(), 0, tolerance * scale, equal_nan=True)
+    scale = float(np.abs(theirs[np.isfinite(theirs) & (theirs > _MASKED)]).max(initial=0.01))
+    return np.allclose(
+        ours.squeeze(), theirs.squeeze(), tolerance, tolerance * scale, equal_nan=True
+    )
+
+
+def require_agreement(
+    run: Callable[[list[Array]], list[Array]], policy: PolicyFile, network: Model, name: str
+) -> None:
+    """Refuse another form of the policy, called `name`, unless it computes what the runtime does."""
+    program = Program(*policy.spaces.around(network))
+    for size in _CHECKED_SIZES:
+        batch = policy.spaces.sample(network.signature, size)
+        with np.errstate(all="ignore"):
+            pairs = zip(run(batch), program(batch), strict=False)
+        if not all(agrees(theirs, ours, _FLOAT32_TOLERANCE) for theirs, ours in pairs):
+            raise GrowrlError(
+                f"{name} does not reproduce this policy's outputs, so no file was written. "
+                "Write a .safetensors file instead."
+            )

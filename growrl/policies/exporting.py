@@ -17,13 +17,18 @@ from growrl.files import write_atomically
 from growrl.format.checks import FormatError, within_element_limit
 from growrl.format.encoding import Precision, Weights, read_precision
 from growrl.format.policy import PolicyFile, policy_bytes
+from growrl.format.spaces import Spaces
 from growrl.format.summary import LayerSummary
+from growrl.policies.c.compiled import compile_header
+from growrl.policies.c.header import c_header
 from growrl.policies.capture import capture_graph
 from growrl.policies.onnx_file import onnx_bytes
 from growrl.policies.probes import signature_of
+from growrl.policies.rounding import round_to_int8
 from growrl.policies.tape import CaptureError
-from growrl.policies.tensors import scratch_buffers, weights_of
+from growrl.policies.tensors import scratch_buffers, to_array, weights_of
 from growrl.surgery import blueprint, describe, size
+from growrl.surgery.analysis.calling import map_tensors
 from growrl.surgery.analysis.state import borrowed, uncompiled, wrapping_of
 
 
@@ -33,15 +38,23 @@ def export(
     dtype: str = "float32",
     *,
     info: Mapping[str, Any] | None = None,
+    env: Any = None,
+    states: Any = None,
 ) -> None:
     """Write a wrapped network, as it runs in eval mode, to a policy file. The network is unchanged.
 
     Args:
         net: The network. If its forward cannot be recorded faithfully, the file holds its tensors
             and blueprint alone, and loads with `growrl.load(path, into=...)`.
-        path: The file, which is replaced in one step. A name that ends in `.onnx` gives ONNX.
+        path: The file, which is replaced in one step. A name that ends in `.onnx` gives ONNX,
+            and one that ends in `.h` a C header.
         dtype: "float32", "float16", or "int8" with one scale for each unit.
         info: Plain JSON data to keep in the file, such as the environment and the test return.
+        env: The Gymnasium environment that the network plays. The policy then takes its
+            observations and gives its actions, even if the network takes them flattened or with
+            channels first. A network that was loaded from a policy knows this already.
+        states: A batch of observations that the policy meets, best some thousands. With them int8
+            is rounded so that it changes the actions least.
     """
     if not isinstance(net, nn.Module) or not isinstance(path, str | os.PathLike):
         raise GrowrlError("export takes a wrapped network and then a path: export(net, path).")
@@ -52,8 +65,16 @@ def export(
     net = uncompiled(net)
     try:
         policy = _describe(net, read_precision(dtype), _plain(info))
+        if env is not None:
+            policy = replace(policy, spaces=_spaces_for(net, env))
+        if states is not None and policy.dtype == "int8":
+            policy = round_to_int8(policy, map_tensors(to_array, states))
         if Path(path).suffix.lower() == ".onnx":
             data = onnx_bytes(policy)
+        elif Path(path).suffix.lower() == ".h":
+            header = c_header(policy, Path(path).stem)
+            compile_header(header)  # Where there is a compiler, this checks it against the runtime.
+            data = header.text(policy.info).encode()
         else:
             data = policy_bytes(replace(policy, layers=_summaries(net)))
     except FormatError as error:
@@ -63,9 +84,19 @@ def export(
     write_atomically(path, data)
 
 
+def _spaces_for(net: nn.Module, env: Any) -> Spaces:
+    from growrl.policies.environments import spaces_of  # imports Gymnasium
+
+    if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):
+        raise GrowrlError(
+            f"env must be an environment, not a {type(env).__name__}. Give gymnasium.make(NAME)."
+        )
+    return spaces_of(net, env.observation_space, env.action_space)
+
+
 def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyFile:
     """The policy with its tensors still in float32, and without its slow table of layers."""
-    wrapping_of(net)
+    spaces = wrapping_of(net).spaces
     within_element_limit([tuple(tensor.shape) for tensor in net.parameters()])
     weights, signature = weights_of(net), signature_of(net)
     graph = no_graph = None
@@ -93,6 +124,7 @@ def _describe(net: nn.Module, dtype: Precision, info: dict[str, Any]) -> PolicyF
         macs=measured.macs,
         info=info,
         versions={"growrl": growrl.__version__, "torch": str(torch.__version__)},
+        spaces=spaces,
     )
 
 

@@ -44,7 +44,10 @@ def load(path: str | os.PathLike[str], *, into: nn.Module | None = None) -> nn.M
         raise GrowrlError("into must be an instance of your network, as in into=MyQNet().")
     policy = read_policy(path)
     with autograd(True):
-        return build_network(policy, path) if into is None else _load_into(into, policy, path)
+        net = build_network(policy, path) if into is None else _load_into(into, policy, path)
+    if is_wrapped(net):
+        wrapping_of(net).spaces = policy.spaces
+    return net
 
 
 def _load_into(net: nn.Module, policy: PolicyFile, path: str | os.PathLike[str]) -> nn.Module:
@@ -111,7 +114,7 @@ def _example(net: nn.Module, signature: Signature) -> Any:
 
 def build_network(policy: PolicyFile, path: str | os.PathLike[str]) -> nn.Module:
     """The policy's graph as a wrapped module. It holds only the tensors that the graph reads."""
-    graph, signature = policy.standalone(path)
+    graph, signature, _ = policy.standalone(f"{path} cannot run without its network's class")
     weights = policy.weights
     try:
         net, layers = PolicyNetwork(graph, signature), _layers(graph, signature, policy)

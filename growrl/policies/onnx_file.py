@@ -9,13 +9,9 @@ import numpy as np
 from growrl.errors import GrowrlError, missing_extra
 from growrl.format.encoding import Array
 from growrl.format.policy import KEY, PolicyFile
-from growrl.format.signature import Structure
-from growrl.policies.capture import agrees
+from growrl.format.signature import leaf_names
+from growrl.policies.capture import require_agreement
 from growrl.runtime.lowering import Lowered
-from growrl.runtime.program import Program
-
-_CHECKED_SIZES = (1, 3)
-_TOLERANCE = 1e-4
 
 
 def onnx_bytes(policy: PolicyFile) -> bytes:
@@ -25,45 +21,21 @@ def onnx_bytes(policy: PolicyFile) -> bytes:
             f"ONNX files are written as float32, not {policy.dtype}. Leave out the dtype, or "
             "write a .safetensors file."
         )
-    graph, signature = policy.graph, policy.signature
-    if graph is None or signature is None:
-        raise GrowrlError(
-            f"This network cannot be written as ONNX, because {policy.no_graph}. Write a "
-            ".safetensors file and load it with growrl.load(path, into=YourNetwork())."
-        )
+    network = policy.standalone("This network cannot be written as ONNX")
+    graph, signature, _ = whole = policy.spaces.around(network)
     try:
         from growrl.policies.onnx_graph import build_model
     except ImportError:
         raise missing_extra("Writing ONNX", "onnx") from None
-    inputs = _names(signature.structure, "observation")
-    outputs = _names(graph.structure, "q_values" if graph.structure == 0 else "output")
-    model = build_model(Lowered(graph, signature, policy.weights.tensors), inputs, outputs)
+    inputs = leaf_names(signature.structure, "observation")
+    outputs = leaf_names(graph.structure, "q_values" if graph.structure == 0 else "output")
+    model = build_model(Lowered(*whole), inputs, outputs, policy.spaces.first_action)
     model.producer_name, model.producer_version = "growrl", policy.versions.get("growrl", "")
     description = {"info": policy.info, "parameters": policy.parameters, "macs": policy.macs}
     model.metadata_props.add(key=KEY, value=json.dumps(description, sort_keys=True))
     data: bytes = model.SerializeToString(deterministic=True)
-    run, program = open_session(data), Program(graph, signature, policy.weights.tensors)
-    for batch in map(signature.sample, _CHECKED_SIZES):
-        with np.errstate(all="ignore"):
-            pairs = zip(run(batch), program(batch), strict=True)
-        if not all(agrees(theirs, ours, _TOLERANCE) for theirs, ours in pairs):
-            raise GrowrlError(
-                "onnxruntime does not reproduce this policy's outputs, so no file was written. "
-                "Write a .safetensors file instead."
-            )
+    require_agreement(open_session(data), policy, network, "onnxruntime")
     return data
-
-
-def _names(structure: Structure, prefix: str) -> list[str]:
-    """A name for each leaf, in order: `observation`, or `observation.0`, `observation.image`."""
-
-    def visit(node: Structure, name: str) -> list[tuple[int, str]]:
-        if isinstance(node, int):
-            return [(node, name)]
-        items = node.items() if isinstance(node, dict) else enumerate(node)
-        return [leaf for key, item in items for leaf in visit(item, f"{name}.{key}")]
-
-    return [name for _, name in sorted(visit(structure, prefix))]
 
 
 def open_session(data: bytes) -> Callable[[Sequence[Array]], list[Array]]:
@@ -86,3 +58,16 @@ def open_session(data: bytes) -> Callable[[Sequence[Array]], list[Array]]:
         return session.run(None, {name: array.astype(dtype) for (name, dtype), array in pairs})
 
     return run
+
+
+def onnx_actor(data: bytes, policy: PolicyFile) -> Callable[[Any], int]:
+    """A function from one observation to the action, by the model that was written of `policy`."""
+    assert policy.signature is not None
+    run, signature = open_session(data), policy.spaces.observation(policy.signature)
+
+    def act(observation: Any) -> int:
+        pairs = zip(signature.leaves(observation), signature.inputs, strict=True)
+        outputs = run([np.reshape(leaf, part.batched(1)) for leaf, part in pairs])
+        return int(outputs[-1].item() if policy.spaces.first_action else outputs[0].argmax())
+
+    return act

@@ -20,8 +20,9 @@ _RENAMED = {"maximum": "Max", "minimum": "Min", "matmul": "MatMul"}
 
 
 def build_model(
-    lowered: Lowered, input_names: Sequence[str], output_names: Sequence[str]
+    lowered: Lowered, input_names: Sequence[str], output_names: Sequence[str], first_action: int
 ) -> onnx.ModelProto:
+    """If actions do not count from 0, a last output gives the action itself."""
     graph, signature = lowered.graph, lowered.signature
     # Sizes that differ between two batches are written as unknown.
     one, two = lowered.shapes(1), lowered.shapes(2)
@@ -46,8 +47,12 @@ def build_model(
         values.append(writer.write(node, sources, before, shapes[len(values)]))
     outputs = []
     for name, value in zip(output_names, graph.outputs, strict=True):
-        writer.nodes.append(helper.make_node("Identity", [values[value]], [name]))
-        outputs.append(declare(name, _FLOAT, value))
+        outputs.append(declare(writer.emit("Identity", values[value], output=name), _FLOAT, value))
+    if first_action:
+        best = writer.emit("ArgMax", outputs[0].name, axis=-1, keepdims=0)
+        name = writer.emit("Add", best, [first_action], output="action")
+        axes = ["batch", *shapes[graph.outputs[0]][1:-1]]
+        outputs.append(helper.make_tensor_value_info(name, TensorProto.INT64, axes))
     body = helper.make_graph(writer.nodes, "policy", inputs, outputs, writer.constants)
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION)
@@ -63,11 +68,11 @@ class _Writer:
         self.constants: list[onnx.TensorProto] = []
         self._tensors = tensors
 
-    def emit(self, op: str, *inputs: Any, **attributes: Any) -> str:
+    def emit(self, op: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
         names = [item if isinstance(item, str) else self._constant(item) for item in inputs]
-        output = f"{op}:{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op, names, [output], **attributes))
-        return output
+        name = f"{op}:{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, names, [output or name], name, **attributes))
+        return output or name
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value, np.int64 if isinstance(value, list) else np.float32, order="C")

@@ -33,14 +33,14 @@ def signature_of(net: nn.Module) -> Signature | None:
 
 def is_plain(leaves: list[Any], structure: Any) -> bool:
     """Whether these are tensors alone, in containers that JSON can describe."""
-
-    def has_text_keys(node: Any) -> bool:
-        if isinstance(node, dict):
-            return all(isinstance(key, str) and has_text_keys(node[key]) for key in node)
-        return not isinstance(node, list) or all(map(has_text_keys, node))
-
     all_tensors = all(isinstance(leaf, Tensor) and leaf.numel() for leaf in leaves)
     return bool(leaves) and all_tensors and has_text_keys(structure)
+
+
+def has_text_keys(node: Any) -> bool:
+    if isinstance(node, dict):
+        return all(isinstance(key, str) and has_text_keys(node[key]) for key in node)
+    return not isinstance(node, list) or all(map(has_text_keys, node))
 
 
 def _dtype(tensor: Tensor) -> str:

@@ -6,6 +6,7 @@ them. It returns None for a case that it does not cover.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,9 +75,50 @@ def _variance(x: Tensor, axes: Any, correction: float | None, keep: bool) -> Ten
     return _scaled(spread, count / (count - correction))
 
 
-def _adaptive(pool: Callable[..., Tensor], x: Tensor, sizes: Sequence[int]) -> Tensor | None:
-    pairs = list(zip(x.shape[-2:], sizes, strict=True))
-    return None if any(n % size for n, size in pairs) else pool(x, [n // size for n, size in pairs])
+def _over_windows(reduce: Callable[..., Tensor], x: Tensor, windows: list[list[slice]]) -> Tensor:
+    """Pooling one axis at a time, for windows of any length. Each last axis has a list of them."""
+    for axis, parts in enumerate(windows, x.ndim - len(windows)):
+        x = torch.cat([reduce(x[*[slice(None)] * axis, part], axis, True) for part in parts], axis)
+    return x
+
+
+def _adaptive(reduce: Callable[..., Tensor], x: Tensor, sizes: Sequence[int]) -> Tensor:
+    pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
+    if len(sizes) == 2 and not any(n % size for n, size in pairs):
+        pool = functional.avg_pool2d if reduce is torch.mean else functional.max_pool2d
+        return pool(x, [n // size for n, size in pairs])
+    windows = [
+        [slice(k * n // size, math.ceil((k + 1) * n / size)) for k in range(size)]
+        for n, size in pairs
+    ]
+    return _over_windows(reduce, x, windows)
+
+
+def _cut_windows(x: Tensor, ceil: bool, *geometry: Sequence[int]) -> list[list[slice]]:
+    """The windows of a pooling on two axes, without the parts that lie outside `x`."""
+    windows = []
+    for axis in (-2, -1):
+        kernel, stride, padding, dilation = (2 * [*(sizes or geometry[0])] for sizes in geometry)
+        n, k, s, p, d = x.shape[axis], kernel[axis], stride[axis], padding[axis], dilation[axis]
+        span = d * (k - 1) + 1
+        starts = range(-p, min(n, n + p - span + (s if ceil else 1)), s)
+        windows.append([slice(at if at >= 0 else at % d, at + span, d) for at in starts])
+    return windows
+
+
+def _max_pool(x: Tensor, *arguments: Any) -> Tensor | None:
+    *geometry, ceil = arguments
+    if not ceil and set(geometry[3]) == {1}:
+        return None
+    return _over_windows(torch.amax, x, _cut_windows(x, ceil, *geometry))
+
+
+def _average_pool(x: Tensor, *arguments: Any) -> Tensor | None:
+    *geometry, ceil, counts_padding, divisor = arguments
+    is_padded = any(geometry[2])
+    if divisor or (is_padded and counts_padding) or not (ceil or is_padded):
+        return None
+    return _over_windows(torch.mean, x, _cut_windows(x, ceil, *geometry, [1]))
 
 
 def _gelu(x: Tensor, approximate: str) -> Tensor | None:
@@ -140,6 +182,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "var_mean": lambda x, axes, *rest: (_variance(x, axes, *rest), x.mean(axes, rest[-1])),
     "convolution": _convolution,
     "native_group_norm": _group_norm,
-    "_adaptive_avg_pool2d": lambda x, sizes: _adaptive(functional.avg_pool2d, x, sizes),
-    "adaptive_max_pool2d": lambda x, sizes: _adaptive(functional.max_pool2d, x, sizes),
+    "max_pool2d_with_indices": _max_pool,
+    "avg_pool2d": _average_pool,
+    **{f"_adaptive_avg_pool{rank}d": partial(_adaptive, torch.mean) for rank in (2, 3)},
+    **{f"adaptive_max_pool{rank}d": partial(_adaptive, torch.amax) for rank in (2, 3)},
 }

@@ -89,12 +89,7 @@ def _translate_layer(tape: Tape, name: str, x: Tensor, given: dict[str, Any], y:
         tape.add("conv", [x, given["weight"]], y, **geometry(given, x.ndim - 2))
     elif name in ("max_pool2d_with_indices", "avg_pool2d"):
         kernel, padding = _each(given["kernel_size"], 2), _each(given["padding"], 2)
-        if (
-            given["ceil_mode"]
-            or given.get("divisor_override")
-            or set(given.get("dilation", [1])) != {1}
-            or (any(padding) and not given.get("count_include_pad", True))
-        ):
+        if given["ceil_mode"] or given.get("divisor_override"):
             return False
         stride = _each(given["stride"] or kernel, 2)
         tape.add(name[:8], [x], y, kernel=kernel, stride=stride, padding=padding)

@@ -1,16 +1,35 @@
 """Writing a policy file in another form, and testing the new file beside the original."""
 
+import random
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
+from growrl.agents.environments import Environment, dimensions, own_spaces
+from growrl.agents.episodes import EpisodeStream, gather
+from growrl.agents.seeds import EpisodeSeeds
 from growrl.files import write_atomically
-from growrl.format.encoding import read_precision
+from growrl.format.encoding import Array, read_precision, rounded
 from growrl.format.policy import PolicyFile, policy_bytes, read_policy
-from growrl.policies.onnx_file import onnx_bytes, open_session
-from growrl.runs.scoring import PolicyEvaluation, evaluate, open_environment, score_actions
-from growrl.runtime import load_policy
+from growrl.policies.c.compiled import NO_COMPILER, compile_header
+from growrl.policies.c.header import Header, c_header
+from growrl.policies.onnx_file import onnx_actor, onnx_bytes
+from growrl.policies.rounding import round_to_int8
+from growrl.runs.scoring import (
+    PolicyEvaluation,
+    Protocol,
+    open_environment,
+    protocol_for,
+    score_actions,
+)
+from growrl.runtime import Policy
+
+_ROUNDING_STATES = 20_000
+_MOST_OBSERVED_NUMBERS = 2**25
 
 
 @dataclass(frozen=True)
@@ -26,26 +45,84 @@ class Version:
 class Conversion:
     original: Version
     new: Version
+    header: Header | None
+    """If the new file is C."""
+    rounding_states: int
+    """The states of validation episodes on which int8 was rounded; 0 if it was rounded plainly."""
     skip_reason: str | None
-    """Why the files were not tested, if they were not."""
+    """Why the new file was not tested, if it was not."""
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A policy as one kind of file."""
+
+    content: Callable[[dict[str, Any]], bytes]
+    """The file's bytes, given its `info`."""
+    act: Callable[[Any], int] | None
+    header: Header | None = None
 
 
 def convert(source: Path, out: Path, dtype: str, **given: Any) -> Conversion:
     """Write `source` to `out`, with its own return. `given` overrides the test's settings."""
     original, size = read_policy(source), source.stat().st_size
     new = replace(original, dtype=read_precision(dtype), info=_without_return(original.info))
-    is_onnx = out.suffix.lower() == ".onnx"
-    encode = onnx_bytes if is_onnx else policy_bytes
-    data, skip_reason = encode(new), _skip_reason(original, given)
-    # The original is scored first, so that a mistake in the test shows before anything is written.
-    before = None if skip_reason else evaluate(source, **given)
+    # Whatever cannot be written is refused here, before any episode is played.
+    form, skip_reason = _form(new, out), reason_not_to_play(original, given)
+    before, after, states = None, None, 0
+    if not skip_reason:
+        policy = Policy(original, source)
+        protocol = protocol_for(policy, source, given)
+        with closing(open_environment(policy, source, protocol)) as env:
+            before = score_actions(policy.best, env, protocol)
+            if new.dtype == "int8" != original.dtype:
+                played = validation_states(policy, env, protocol, _ROUNDING_STATES)
+                new, states = round_to_int8(new, played), len(played)
+                form = _form(new, out)
+            if act := form.act:
+                after = score_actions(
+                    lambda x: act(as_returned(new, env, x)) - policy.first_action, env, protocol
+                )
+        skip_reason = None if after else NO_COMPILER
+    data = form.content(new.info | (after.as_info() if after else {}))
     write_atomically(out, data)
-    after = None
-    if before is not None:
-        after = _score_onnx(out, source, before) if is_onnx else evaluate(out, **given)
-        write_atomically(out, encode(replace(new, info=new.info | after.as_info())))
-    written = Version(new, out.stat().st_size, after)
-    return Conversion(Version(original, size, before), written, skip_reason)
+    versions = Version(original, size, before), Version(new, len(data), after)
+    return Conversion(*versions, form.header, states, skip_reason)
+
+
+def _form(policy: PolicyFile, out: Path) -> _Form:
+    if out.suffix.lower() == ".h":
+        header = c_header(policy, out.stem)
+        compiled = compile_header(header)
+        return _Form(lambda info: header.text(info).encode(), compiled and compiled.act, header)
+    if out.suffix.lower() == ".onnx":
+        act = onnx_actor(onnx_bytes(policy), policy)
+        return _Form(lambda info: onnx_bytes(replace(policy, info=info)), act)
+    stored = replace(policy, weights=rounded(policy.weights, policy.dtype))
+    runtime = Policy(stored, out).act if policy.graph else None
+    return _Form(lambda info: policy_bytes(replace(policy, info=info)), runtime)
+
+
+def validation_states(policy: Policy, env: Environment, protocol: Protocol, most: int) -> Array:
+    """States that the policy meets in validation episodes, and fewer of them if they are large."""
+    stream = EpisodeStream(env, EpisodeSeeds(protocol.seed, "validation"))
+    frames = max(1, min(most, _MOST_OBSERVED_NUMBERS // stream.observation.size))
+    return gather(policy.best, stream, dimensions(env)[2], frames, random.Random(protocol.seed))
+
+
+def as_returned(policy: PolicyFile, env: Environment, observation: Array) -> Any:
+    """An observation of our wrapped `env` as the policy's file takes it, which may be unflattened."""
+    if policy.spaces.flattened is None:
+        return observation
+    return gym.spaces.unflatten(own_spaces(env)[0], observation)
+
+
+def reason_not_to_play(policy: PolicyFile, given: Mapping[str, Any]) -> str | None:
+    if policy.graph is None:
+        return f"the policy runs only with its network's class, because {policy.no_graph}"
+    if "env" not in {*policy.info, *given}:
+        return "the policy names no environment. Give one, as in --env breakout"
+    return None
 
 
 def _without_return(info: dict[str, Any]) -> dict[str, Any]:
@@ -54,17 +131,3 @@ def _without_return(info: dict[str, Any]) -> dict[str, Any]:
         return info
     test = {key: value for key, value in info["test"].items() if not key.startswith("return")}
     return info | {"test": test}
-
-
-def _skip_reason(policy: PolicyFile, given: dict[str, Any]) -> str | None:
-    if policy.graph is None:
-        return f"the policy runs only with its network's class, because {policy.no_graph}"
-    if "env" not in policy.info | given:
-        return "the policy names no environment. Give one, as in --env breakout"
-    return None
-
-
-def _score_onnx(path: Path, source: Path, original: PolicyEvaluation) -> PolicyEvaluation:
-    session = open_session(path.read_bytes())
-    with closing(open_environment(load_policy(source), source, original.protocol)) as env:
-        return score_actions(lambda x: int(session([x[None]])[0].argmax()), env, original.protocol)

@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from growrl import __version__, surgery
-from growrl.agents.environments import Environment, dimensions
+from growrl.agents.environments import Environment, dimensions, own_spaces
 from growrl.agents.evaluation import Act
 from growrl.agents.torch_learner import greedy_action
 from growrl.files import write_atomically
 from growrl.format.policy import read_policy
 from growrl.policies import export
+from growrl.policies.environments import spaces_of
 from growrl.runs.assembly import Parts
 from growrl.runs.checkpoints import RunCounters
 from growrl.runs.folder import RunFolder
@@ -28,6 +29,7 @@ from growrl.runs.scoring import PolicyEvaluation, Protocol, score_actions
 from growrl.runs.settings import Settings
 from growrl.runs.toml_files import FORMAT
 from growrl.runtime import load_policy
+from growrl.surgery.analysis.state import wrapping_of
 
 _LIBRARIES = ("torch", "numpy", "numba", "gymnasium", "minatar", "torch-pruning", "safetensors")
 
@@ -82,12 +84,13 @@ def export_and_test(
 
     What plays the test is the exported form, so that the result holds for what users take away.
     """
+    wrapping_of(net).spaces = spaces_of(net, *own_spaces(env))
     act: Act = partial(greedy_action, net, torch.device("cpu"))
     with tempfile.TemporaryDirectory() as scratch:
         untested = Path(scratch, "policy.safetensors")
         export(net, untested)
         if read_policy(untested).graph is not None:
-            act = load_policy(untested).act
+            act = load_policy(untested).best
     score = score_actions(act, env, protocol)
     export(net, path, info={**info, **score.as_info()})
     return score

@@ -18,6 +18,7 @@ from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.errors import GrowrlError, within
 from growrl.files import PathLike, search_working_folder
 from growrl.options import MOST_EPISODES, Count, Options, capped
+from growrl.format.signature import take_apart
 from growrl.runs.folder import policy_path
 from growrl.runs.settings import Settings
 from growrl.runtime import Policy, load_policy
@@ -103,9 +104,9 @@ def open_environment(
     env = protocol.make_environment(render_mode)
     shape, _, actions = dimensions(env)
     problem = None
-    if tuple(policy.observation_shape) != shape:
-        problem = f"takes observations of {tuple(policy.observation_shape)}, not {shape}"
-    elif (outputs := policy.q_values(env.reset(seed=0)[0][None]).shape[-1]) != actions:
+    if shape not in (policy.observation_shape, policy.env_observation_shape):
+        problem = f"takes observations of {policy.observation_shape}, not {shape}"
+    elif (outputs := _count_actions(policy, env)) != actions:
         problem = f"has {outputs} actions, not {actions}"
     if problem:
         env.close()
@@ -113,6 +114,11 @@ def open_environment(
             f"{path} does not fit {protocol.env}: it {problem}. Give the --env that it learned."
         )
     return env
+
+
+def _count_actions(policy: Policy, env: Environment) -> int:
+    outputs, _ = take_apart(policy.q_values(env.reset(seed=0)[0][None]))
+    return int(outputs[0].shape[-1])
 
 
 def evaluate(source: PathLike, **settings: Any) -> PolicyEvaluation:
@@ -126,7 +132,7 @@ def evaluate(source: PathLike, **settings: Any) -> PolicyEvaluation:
     policy = load_policy(path)
     protocol = protocol_for(policy, path, settings)
     with closing(open_environment(policy, path, protocol)) as env:
-        return score_actions(policy.act, env, protocol)
+        return score_actions(policy.best, env, protocol)
 
 
 def score_actions(act: Act, env: Environment, protocol: Protocol) -> PolicyEvaluation:

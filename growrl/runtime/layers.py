@@ -17,7 +17,7 @@ Function = Callable[..., Any]
 _PATCH_BUDGET = 2**22
 
 
-def _patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int) -> Function:
+def patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int) -> Function:
     """From (batch, channels, *sizes) to (batch, *leading, positions), by one table lookup.
 
     `leading` is a way to factor channels x kernel taps. `fill` is a number or a padding mode.
@@ -26,11 +26,8 @@ def _patches(geometry: Geometry, shape: Shape, fill: float | str, *leading: int)
     widths = [(0, 0), *((pad, pad) for pad in geometry.padding)]
     how: Any = {"mode": PADDING_MODES[fill]} if isinstance(fill, str) else {"constant_values": size}
     cells = np.pad(np.arange(size).reshape(shape[1:]), widths, **how)
-    spans = [d * (k - 1) + 1 for k, d in zip(geometry.kernel, geometry.dilation, strict=True)]
-    spatial = tuple(range(1, rank + 1))
-    windows = np.lib.stride_tricks.sliding_window_view(cells, spans, spatial)
-    windows = windows[:, *(slice(None, None, n) for n in (*geometry.stride, *geometry.dilation))]
-    table = windows.transpose(0, *(axis + rank for axis in spatial), *spatial)
+    spatial = range(1, rank + 1)
+    table = geometry.windows(cells).transpose(0, *(axis + rank for axis in spatial), *spatial)
     table = np.ascontiguousarray(table).reshape(*leading, -1)
     if isinstance(fill, str) or not any(geometry.padding):
         return lambda x: x.reshape(-1, size).take(table, 1, mode="wrap")
@@ -53,15 +50,15 @@ def conv(node: Node, inputs: list[Shape]) -> Function:
     blocks = (*leading[:-1], -1, fan_in)
     if all(n == 1 for n in geometry.kernel + geometry.stride) and not any(geometry.padding):
         columns = (-1, *leading, math.prod(positions))
-        patches: Function = lambda x: x.reshape(columns)  # noqa: E731
+        windows: Function = lambda x: x.reshape(columns)  # noqa: E731
     else:
-        patches = _patches(geometry, shape, node.attributes.get("padding_mode", 0.0), *leading)
+        windows = patches(geometry, shape, node.attributes.get("padding_mode", 0.0), *leading)
     limit = max(1, _PATCH_BUDGET // (groups * fan_in * math.prod(positions)))
 
     def product(x: Array, weight: Array) -> Any:
         if len(x) > limit:
             return np.concatenate([product(part, weight) for part in np.array_split(x, 2)])
-        return np.matmul(weight.reshape(blocks), patches(x)).reshape(result)
+        return np.matmul(weight.reshape(blocks), windows(x)).reshape(result)
 
     return product
 
@@ -70,8 +67,8 @@ def pool(node: Node, inputs: list[Shape]) -> Function:
     shape, geometry = inputs[0], Geometry.of(node)
     result = (-1, shape[1], *geometry.positions(shape[2:]))
     fill, reduce = (-np.inf, np.max) if node.op == "max_pool" else (0.0, np.mean)
-    patches = _patches(geometry, shape, fill, shape[1], math.prod(geometry.kernel))
-    return lambda x: reduce(patches(x), 2).reshape(result)
+    windows = patches(geometry, shape, fill, shape[1], math.prod(geometry.kernel))
+    return lambda x: reduce(windows(x), 2).reshape(result)
 
 
 def embedding(weight: Array) -> Function:

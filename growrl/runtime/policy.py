@@ -1,6 +1,8 @@
 """A loaded policy: observations in, action values or an action out."""
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from growrl.errors import GrowrlError
 from growrl.format.encoding import Array
 from growrl.format.policy import PolicyFile, read_policy
-from growrl.format.signature import put_together
+from growrl.format.signature import Signature, put_together
 from growrl.runtime.program import Program
 
 
@@ -16,7 +18,9 @@ class Policy:
     """An exported network, run in float32 by numpy. Get one from `load_policy`.
 
     Attributes:
-        observation_shape: One observation's shape; a tuple or dict of shapes if it has parts.
+        observation_shape: The shape that the network takes; a tuple or dict if it has parts.
+        env_observation_shape: The shape that the environment returns, such as () for an integer.
+        first_action: The action that the first of the values stands for.
         parameters: The network's weights, without masked ones.
         macs: Its multiply-adds per action.
         dtype: The precision that the file stores: "float32", "float16" or "int8".
@@ -24,10 +28,14 @@ class Policy:
     """
 
     def __init__(self, file: PolicyFile, path: str | os.PathLike[str]) -> None:
-        graph, self._signature = file.standalone(path)
-        self._program = Program(graph, self._signature, file.weights.tensors)
-        self._returns = graph.structure
+        network = file.standalone(f"{path} cannot run without its network's class")
+        self._program, self._signature = Program(*network), network.signature
+        self._returns, self._spaces = network.graph.structure, file.spaces
+        encoder = file.spaces.encoder(network.signature)
+        self._encode, self._observation = Program(*encoder), encoder.signature
+        self.first_action = file.spaces.first_action
         self.observation_shape: Any = self._signature.shapes
+        self.env_observation_shape: Any = self._observation.shapes
         self.parameters = file.parameters
         self.macs = file.macs
         self.dtype: str = file.dtype
@@ -38,18 +46,24 @@ class Policy:
 
     def q_values(self, batch: Any) -> Any:
         """What the network returns for `batch`, as float32: usually (batch, actions)."""
-        arrays = self._arrays(batch)
-        self._signature.check_batch([array.shape for array in arrays])
-        if not arrays[0].size:
-            raise GrowrlError("The batch is empty. Give at least one observation.")
         # Copied, since an output may be the caller's array or one of the policy's constants.
-        return put_together(self._returns, [output.copy() for output in self._program(arrays)])
+        outputs = [output.copy() for output in self._program(self.inputs(batch))]
+        return put_together(self._returns, outputs)
+
+    def inputs(self, batch: Any) -> list[Array]:
+        """The float32 arrays that the network gets for a batch of observations."""
+        return self._inputs(batch, _batch)
 
     def act(self, observation: Any) -> int:
-        """The action of the highest value, the first among equals, for one observation.
+        """The action of the highest value, the first among equals, as the environment takes it.
 
-        If the network has several outputs, the first holds the values.
+        `observation` is one that the environment returned, or one as the network takes it. If the
+        network has several outputs, the first holds the values.
         """
+        return self.first_action + self.best(observation)
+
+    def best(self, observation: Any) -> int:
+        """As `act`, but it gives the position of the highest value, which counts from 0."""
         if (
             type(observation) is np.ndarray
             and observation.shape == self._plain_shape
@@ -57,7 +71,7 @@ class Policy:
         ):
             inputs = [observation[None].astype(np.float32, "C")]
         else:
-            inputs = self._batch_of_one(observation)
+            inputs = self._inputs(observation, _batch_of_one)
         values = self._program(inputs)[0]
         if values.ndim != 2 and values.shape[-1] != values.size:
             raise GrowrlError(
@@ -76,26 +90,54 @@ class Policy:
             f"parameters={self.parameters}, dtype={self.dtype!r})"
         )
 
-    def _batch_of_one(self, observation: Any) -> list[Array]:
-        arrays, inputs = self._arrays(observation), self._signature.inputs
-        shapes, wanted = [array.shape for array in arrays], [part.batched(1) for part in inputs]
-        if shapes not in ([part.shape for part in inputs], wanted):
-            given = f"shape {put_together(self._signature.structure, shapes)}"
-            if [shape[1:] for shape in shapes] == [part.shape for part in inputs]:
-                raise self._signature.mismatch(given, "For a batch, call q_values(batch).")
-            raise self._signature.mismatch(given)
-        return [array.reshape(shape) for array, shape in zip(arrays, wanted, strict=True)]
-
-    def _arrays(self, observation: Any) -> list[Array]:
-        leaves = self._signature.leaves(observation)
+    def _inputs(self, given: Any, read: Callable[[Signature, Any], list[Array]]) -> list[Array]:
+        """The network's inputs, from the environment's form or from the network's own."""
+        # A list could be the parts of a tuple, but it is more likely the rows of an array.
+        if isinstance(given, list):
+            with suppress(GrowrlError):
+                return read(self._signature, given)
         try:
-            arrays = [np.asarray(leaf) for leaf in leaves]
-        except (TypeError, ValueError, RuntimeError):
-            arrays = []
-        if not arrays or any(array.dtype.kind not in "buif" for array in arrays):
-            given = f"a {type(observation).__name__} that is no array of numbers"
-            raise self._signature.mismatch(given, "Pass the observation alone, as an array.")
-        return [array.astype(np.float32, "C") for array in arrays]
+            parts = read(self._observation, given)
+        except GrowrlError:
+            with suppress(GrowrlError):
+                return read(self._signature, given)
+            raise
+        self._spaces.check_values(parts)
+        return self._encode(parts)
+
+
+def _batch(signature: Signature, batch: Any) -> list[Array]:
+    arrays = _arrays(signature, batch)
+    signature.check_batch([array.shape for array in arrays])
+    if not arrays[0].size:
+        raise GrowrlError("The batch is empty. Give at least one observation.")
+    return arrays
+
+
+def _batch_of_one(signature: Signature, observation: Any) -> list[Array]:
+    arrays, own = _arrays(signature, observation), [part.shape for part in signature.inputs]
+    shapes, wanted = [x.shape for x in arrays], [part.batched(1) for part in signature.inputs]
+    if shapes not in (own, wanted):
+        given = f"shape {put_together(signature.structure, shapes)}"
+        if [shape[1:] for shape in shapes] == own:
+            raise signature.mismatch(given, "For a batch, call q_values(batch).")
+        if list(map(sorted, shapes)) == list(map(sorted, own)):
+            fix = "Transpose its channels, or export the network with env= so that the policy does."
+            raise signature.mismatch(given, fix)
+        raise signature.mismatch(given)
+    return [array.reshape(shape) for array, shape in zip(arrays, wanted, strict=True)]
+
+
+def _arrays(signature: Signature, observation: Any) -> list[Array]:
+    leaves = signature.leaves(observation)
+    try:
+        arrays = [np.asarray(leaf) for leaf in leaves]
+    except (TypeError, ValueError, RuntimeError):
+        arrays = []
+    if not arrays or any(array.dtype.kind not in "buif" for array in arrays):
+        given = f"a {type(observation).__name__} that is no array of numbers"
+        raise signature.mismatch(given, "Pass the observation alone, as an array.")
+    return [array.astype(np.float32, "C") for array in arrays]
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:

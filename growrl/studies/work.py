@@ -121,6 +121,6 @@ def _validate_policy(settings: Settings, run: RunFolder) -> float | None:
     """
     if read_policy(run.policy).graph is None:
         return None
-    act, seeds = load_policy(run.policy).act, EpisodeSeeds(settings.seed, "validation")
+    act, seeds = load_policy(run.policy).best, EpisodeSeeds(settings.seed, "validation")
     with closing(Protocol.of(settings).make_environment()) as env:
         return evaluate(act, env, seeds, settings.validation_episodes, first=JUDGING_EPISODE).mean

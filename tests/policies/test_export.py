@@ -101,6 +101,13 @@ def round_trip(weights, dtype):
     return stored, decode(stored, Layout.from_json(layout, shapes))
 
 
+def test_int8_keeps_the_output_biases_exactly(path):
+    net = built_in("conv:4x32")
+    net.head.bias.data = 8 + torch.arange(6) / 1000  # float16 has steps of 0.008 here
+    growrl.export(net, path, "int8")
+    assert read_policy(path).weights.tensors["head.bias"].tolist() == net.head.bias.tolist()
+
+
 def test_int8_has_a_scale_for_each_unit():
     weight = np.array([[127, -63.4, 0.4], [0, 0, 0], [-0.25, 0.2, 0.1]], np.float32)
     stored, back = round_trip(Weights({"weight": weight}), "int8")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from growrl.errors import GrowrlError
+from growrl.format.spaces import Spaces
 
 ATTRIBUTE = "_growrl"
 Convention = Literal["single", "args", "kwargs"]
@@ -30,6 +31,8 @@ class Wrapping:
     warned: set[tuple[str, str]] = field(default_factory=set)
     action_values: Callable[[Any], Tensor] | None = None
     """Maps the network's outputs to [states, actions], where they are something else."""
+    spaces: Spaces = field(default_factory=Spaces)
+    """How its environment's observations and actions differ from its own, for `export`."""
     train_state: Any = None
     """The `TrainState` that keeps followers and an optimizer in step with the network."""
     compiled_descent: Any = None
@@ -39,7 +42,7 @@ class Wrapping:
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = self.example, self.convention, self.dtype, self.warned, self.action_values
-        return _unpickled, (list(self.held), *kept)
+        return _unpickled, (list(self.held), *kept, self.spaces)
 
 
 def _unpickled(held: list[nn.Parameter], *fields: Any) -> Wrapping:

@@ -1,0 +1,155 @@
+"""What lies between an environment and a network: the observation's encoding, and the first action.
+
+The encoding is a short graph of ordinary operations, so numpy, ONNX and C all get it from one place.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from growrl.errors import GrowrlError
+from growrl.format import checks
+from growrl.format.checks import require
+from growrl.format.encoding import Array
+from growrl.format.graph import Graph, Node
+from growrl.format.signature import Signature
+
+LARGEST_CATEGORY = 2**24
+"""Graphs compute in float32, which holds every integer up to this."""
+
+_LARGEST_ACTION = 2**30  # C gives an action as an int
+
+Categories = tuple[tuple[int, int], ...]
+"""For each element of a discrete part, its first value and how many it has. Empty for an array."""
+
+
+class Model(NamedTuple):
+    """A graph with what it takes and the tensors that it reads."""
+
+    graph: Graph
+    signature: Signature
+    tensors: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """By default the network takes the observation as it is, and actions count from 0."""
+
+    first_action: int = 0
+    channels_last: tuple[int, ...] = ()
+    """The inputs that the environment gives as (height, width, channels), and the network takes
+    as (channels, height, width)."""
+    flattened: Signature | None = None
+    """The observation, if the network takes its parts in one vector, the discrete ones one-hot."""
+    categories: tuple[Categories, ...] = ()
+    """One entry for each part of `flattened`."""
+
+    def observation(self, network: Signature) -> Signature:
+        """What the environment returns, for a network that takes `network`."""
+        inputs = [
+            part._replace(shape=(*part.shape[1:], part.shape[0]))
+            if at in self.channels_last
+            else part
+            for at, part in enumerate(network.inputs)
+        ]
+        return self.flattened or replace(network, inputs=tuple(inputs))
+
+    def encoder(self, network: Signature) -> Model:
+        """From what the environment returns to the network's inputs."""
+        given, nodes, tensors = self.observation(network), list[Node](), dict[str, Array]()
+
+        def emit(op: str, *inputs: int, **attributes: Any) -> int:
+            nodes.append(Node(op, inputs, attributes))
+            return len(given.inputs) + len(nodes) - 1
+
+        outputs = [
+            emit("permute", at, axes=[0, 3, 1, 2]) if at in self.channels_last else at
+            for at in range(len(given.inputs))
+        ]
+        pieces = []
+        for at, categories in enumerate(self.categories):
+            row, stop = emit("reshape", at, shape=[-1, math.prod(given.inputs[at].shape)]), 0
+            if not categories:
+                pieces.append(row)
+            # Neighbours with equally many values are compared with them in one operation.
+            for count, alike in groupby(categories, lambda pair: pair[1]):
+                values = np.add.outer([first for first, _ in alike], np.arange(count))
+                start, stop, name = stop, stop + len(values), f":categories{len(nodes)}"
+                tensors[name] = values
+                elements = emit("slice", row, axis=1, start=start, stop=stop, step=1)
+                hits = emit("equal", emit("unsqueeze", elements, axis=2), emit("tensor", name=name))
+                pieces.append(emit("flatten", hits, first=1, last=2))
+        if pieces:
+            outputs = [emit("concat", *pieces, axis=1)]
+        return Model(Graph(tuple(nodes), tuple(outputs)), given, tensors)
+
+    def around(self, network: Model) -> Model:
+        """The network with the encoder in front of it."""
+        encoder, graph = self.encoder(network.signature), network.graph
+        first = len(encoder.signature.inputs) + len(encoder.graph.nodes)
+        values = [*encoder.graph.outputs, *range(first, first + len(graph.nodes))]
+        nodes = [
+            node._replace(inputs=tuple(values[n] for n in node.inputs)) for node in graph.nodes
+        ]
+        outputs = tuple(values[output] for output in graph.outputs)
+        whole = replace(graph, nodes=(*encoder.graph.nodes, *nodes), outputs=outputs)
+        return Model(whole, encoder.signature, {**network.tensors, **encoder.tensors})
+
+    def sample(self, network: Signature, size: int) -> list[Array]:
+        """The parts of a random batch of observations."""
+        parts, generator = self.observation(network).sample(size), np.random.default_rng(0)
+        for part, categories in zip(parts, self.categories, strict=False):
+            if categories:
+                first, count = np.reshape(np.transpose(categories), (2, *part.shape[1:]))
+                part[:] = generator.integers(first, first + count, part.shape)
+        return parts
+
+    def check_values(self, parts: list[Array]) -> None:
+        """Refuse a batch of observations in which a discrete part has a value that it cannot have."""
+        for part, categories in zip(parts, self.categories, strict=False):
+            if categories:
+                rows, (first, count) = part.reshape(len(part), -1), np.transpose(categories)
+                for row, at in np.argwhere(rows != rows.round().clip(first, first + count - 1)):
+                    raise GrowrlError(
+                        f"The observation holds {rows[row, at]:g} where this policy takes a whole "
+                        f"number from {first[at]} to {first[at] + count[at] - 1}. "
+                        "Check that it is for this game."
+                    )
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the fields that have their default."""
+        table = vars(self) | {"flattened": self.flattened and self.flattened.to_json()}
+        return {name: value for name, value in table.items() if value}
+
+    @classmethod
+    def from_json(cls, data: object, network: Signature | None) -> Self:
+        start = partial(checks.integer, least=-LARGEST_CATEGORY, most=LARGEST_CATEGORY)
+        fields: dict[str, checks.Check] = {
+            "first_action": partial(checks.integer, least=-_LARGEST_ACTION, most=_LARGEST_ACTION),
+            "channels_last": checks.each(checks.integer),
+            "flattened": lambda data, _: Signature.from_json(data),
+            "categories": checks.each(
+                checks.each(lambda pair, what: tuple(checks.row(pair, what, start, checks.count)))
+            ),
+        }
+        spaces = cls(**checks.table(data, "its spaces", {}, fields))
+        require(spaces.fits(network), "its spaces do not fit what its network takes")
+        return spaces
+
+    def fits(self, network: Signature | None) -> bool:
+        inputs = [part.batched(-1) for part in network.inputs] if network else []
+        if self.flattened is None:
+            images = {at for at, shape in enumerate(inputs) if len(shape) == 4 and shape[0] == -1}
+            return images.issuperset(self.channels_last) and not self.categories
+        parts, length = self.flattened.inputs, 0
+        for part, categories in zip(parts, self.categories, strict=False):
+            if part.batch_axis or len(categories) not in (0, math.prod(part.shape)):
+                return False
+            length += sum(count for _, count in categories) or math.prod(part.shape)
+        is_whole = len(parts) == len(self.categories) and not self.channels_last
+        return is_whole and inputs == [(-1, length)]

@@ -1,0 +1,94 @@
+"""A header built with the host's compiler, to check it, play it and time it."""
+
+import ctypes
+import math
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from growrl.errors import GrowrlError
+from growrl.format.encoding import Array
+from growrl.policies.c.header import Header
+from growrl.policies.capture import require_agreement
+
+NO_COMPILER = "there is no C compiler. Install one as cc, or name it in the variable CC"
+
+_LIBRARY = """
+void growrl_outputs(const $observation_t *observation, float *values) {{
+    ${function}(observation, values);
+}}
+
+void growrl_actions(const $observation_t *observations, int count, int *actions) {{
+    for (int row = 0; row < count; row++) {{
+        actions[row] = $act(observations + (size_t)row * $OBSERVATION_SIZE);
+    }}
+}}
+"""
+
+
+class CompiledHeader:
+    """It is refused unless it computes what the numpy runtime does."""
+
+    def __init__(self, header: Header, command: Sequence[str]) -> None:
+        self._header, self._signature = header, header.observation
+        function = "outputs" if len(header.outputs) > 1 else "q_values"
+        calls = _LIBRARY.format(function=function).replace("$", f"{header.name}_")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            source, library = Path(folder, "policy.c"), str(Path(folder, "policy.so"))
+            source.write_text(header.code + calls)
+            words = [*command, "-shared", "-fPIC", str(source), "-o", library, "-lm"]
+            try:
+                subprocess.run(words, check=True, capture_output=True, text=True, errors="replace")
+                self._library = ctypes.CDLL(library)
+            except (subprocess.CalledProcessError, OSError) as error:
+                cause = " ".join(str(getattr(error, "stderr", None) or error).split())[:300]
+                raise GrowrlError(
+                    f"{command[0]} could not build the header for this computer ({cause}). Name "
+                    "another compiler in the variable CC, or set CC=none to do without one."
+                ) from None
+        require_agreement(self.outputs, header.policy, header.network, "The compiled header")
+
+    def outputs(self, parts: Sequence[Array]) -> list[Array]:
+        """The network's outputs for a batch, each with a row for every observation."""
+        rows, shapes = self._rows(parts), self._header.outputs
+        ends = np.cumsum([math.prod(shape) for shape in shapes])
+        values = np.empty((len(rows), ends[-1]), np.float32)
+        for row, result in zip(rows, values, strict=True):
+            self._library.growrl_outputs(row.ctypes, result.ctypes)
+        return np.split(values, ends[:-1], 1)
+
+    def act(self, observation: Any) -> int:
+        """The action for one observation, as the environment returns it."""
+        leaves = [np.ravel(leaf) for leaf in self._signature.leaves(observation)]
+        row, action = np.concatenate(leaves).astype(self._header.element), ctypes.c_int()
+        self._library.growrl_actions(row.ctypes, 1, ctypes.byref(action))
+        return action.value
+
+    def seconds_per_action(self, parts: Sequence[Array]) -> float:
+        """The processor time of one action, over a batch that C goes through one by one."""
+        rows = self._rows(parts)
+        actions = np.empty(len(rows), np.intc)
+        arguments = rows.ctypes, len(rows), actions.ctypes
+        start = time.process_time()
+        self._library.growrl_actions(*arguments)
+        return (time.process_time() - start) / len(rows)
+
+    def _rows(self, parts: Sequence[Array]) -> Array:
+        pairs = zip(parts, self._signature.inputs, strict=True)
+        batches = [np.moveaxis(array, part.batch_axis, 0) for array, part in pairs]
+        flat = [batch.reshape(len(batch), -1) for batch in batches]
+        return np.concatenate(flat, 1).astype(self._header.element, "C")
+
+
+def compile_header(header: Header, flags: Sequence[str] = ("-O2",)) -> CompiledHeader | None:
+    """Built with the command in the variable CC, or else with cc. None if there is no such."""
+    command = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    return CompiledHeader(header, [*command, *flags]) if shutil.which(command[0]) else None

@@ -1,0 +1,78 @@
+"""The small C functions that steps call. `$` stands for the header's prefix."""
+
+import re
+
+from numpy.polynomial import Polynomial
+
+from growrl.policies.c.tables import literal
+
+# Beyond this tanh is 1 in float32, and up to it this depth of Lambert's continued fraction is as
+# good as float32 too. Unlike tanhf, it can be vectorised and needs no library.
+_TANH_LIMIT, _TANH_DEPTH = 8.5, 15
+_DE_BRUIJN = 0x03F79D71B4CB0A89
+
+
+def _tanh() -> str:
+    above, below = Polynomial([1.0]), Polynomial([2.0 * _TANH_DEPTH - 1])
+    for odd in range(2 * _TANH_DEPTH - 3, 0, -2):
+        above, below = below, odd * below + Polynomial([0, 1]) * above
+    lines = [
+        f"const float c = $minimum($maximum(x, -{_TANH_LIMIT}f), {_TANH_LIMIT}f), s = c * c;",
+    ]
+    for name, polynomial in (("p", above), ("q", below)):
+        first, *rest = map(literal, polynomial.coef[::-1] / below.coef[0])
+        lines += [f"float {name} = {first};", *(f"{name} = {name} * s + {c};" for c in rest)]
+    return "\n    ".join([*lines, "return c * p / q;"])
+
+
+def _lowest() -> str:
+    places = sorted(range(64), key=lambda bit: (_DE_BRUIJN << bit) % 2**64 >> 58)
+    rows = ",\n        ".join(", ".join(map(str, places[at : at + 16])) for at in range(0, 64, 16))
+    return f"""static const uint8_t places[64] = {{
+        {rows}
+    }};
+    return places[(bits & (0u - bits)) * UINT64_C({_DE_BRUIJN:#018x}) >> 58];"""
+
+
+_PACK = """const uint64_t low = UINT64_C(0x7f7f7f7f7f7f7f7f);
+    const uint64_t bytes = (uint64_t)c[0] | (uint64_t)c[1] << 8 | (uint64_t)c[2] << 16
+        | (uint64_t)c[3] << 24 | (uint64_t)c[4] << 32 | (uint64_t)c[5] << 40
+        | (uint64_t)c[6] << 48 | (uint64_t)c[7] << 56;
+    /* The top bit of each byte that is not zero, and then all eight gathered by one product. */
+    return ((((bytes & low) + low) | bytes) & ~low) * UINT64_C(0x0002040810204081) >> 56;"""
+
+_HALF = """/* The bits of a finite float16, moved to their places in a float, are 2^112 too small. */
+    const uint32_t moved = (uint32_t)(bits & 0x8000) << 16 | (uint32_t)(bits & 0x7fff) << 13;
+    float x;
+    memcpy(&x, &moved, sizeof x);
+    return x * 5.192296858534828e33f;"""
+
+# A function calls only those above it.
+_FUNCTIONS = {
+    "float $maximum(float x, float y)": "return x > y ? x : y;",
+    "float $minimum(float x, float y)": "return x < y ? x : y;",
+    "float $square(float x)": "return x * x;",
+    "float $relu(float x)": "return x > 0.0f ? x : 0.0f;",
+    "float $leaky_relu(float x, float slope)": "return x > 0.0f ? x : x * slope;",
+    "float $elu(float x, float alpha)": "return x > 0.0f ? x : expm1f(x) * alpha;",
+    "float $softsign(float x)": "return x / (fabsf(x) + 1.0f);",
+    "float $softplus(float x)": "return $relu(x) + log1pf(expf(-fabsf(x)));",
+    "float $gelu(float x)": "return 0.5f * x * erfcf(x * -0.70710678f);",
+    "float $tanh(float x)": _tanh(),
+    "float $sigmoid(float x)": "return $tanh(x * 0.5f) * 0.5f + 0.5f;",
+    "float $silu(float x)": "return x * $sigmoid(x);",
+    "float $half(uint16_t bits)": _HALF,
+    "uint64_t $pack(const uint8_t *c)": _PACK,
+    "int $lowest(uint64_t bits)": _lowest(),
+}
+
+
+def called_by(code: str) -> list[str]:
+    """The definitions of the functions that `code` needs."""
+    definitions: list[str] = []
+    called = set(re.findall(r"\$\w+\(", code))
+    for head, body in reversed(_FUNCTIONS.items()):
+        if any(name in head for name in called):
+            called.update(re.findall(r"\$\w+\(", body))
+            definitions.insert(0, f"static inline {head} {{\n    {body}\n}}")
+    return definitions

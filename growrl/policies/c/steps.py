@@ -1,0 +1,120 @@
+"""What the C code does, for one observation: steps that read and write flat arrays.
+
+A value of the graph is a view: an array of positions in a buffer. Permuting, slicing, broadcasting
+and sliding a window only rearrange those positions, here in numpy, and cost nothing in C.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from growrl.format.checks import Shape
+from growrl.format.encoding import Array
+from growrl.format.graph import Geometry
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int
+    role: Literal["scratch", "constant", "observation", "output"] = "scratch"
+    often_zero: bool = False
+    values: Array = field(init=False)
+    """What it holds for an observation of zeros, and NaN where that is not known."""
+
+    def __post_init__(self) -> None:
+        self.values = np.full(self.size, np.nan, np.float32)
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    cells: Array
+
+    @classmethod
+    def new(cls, shape: Shape) -> Self:
+        """All of a new buffer, in C order."""
+        cells = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        return cls(Buffer(cells.size), cells)
+
+    @classmethod
+    def constant(cls, values: Array) -> Self:
+        """A view of `values` that stores them once along each axis on which they repeat."""
+        stored = values
+        for axis in range(values.ndim):
+            first = stored.take([0], axis)
+            stored = first if (stored == first).all() else stored
+        buffer, cells = cls.new(stored.shape)
+        buffer.role, buffer.values[:] = "constant", stored.reshape(-1)
+        return cls(buffer, np.broadcast_to(cells, values.shape))
+
+    def at(self, cells: Array) -> "View":
+        return View(self.buffer, cells)
+
+    def reshape(self, *shape: int) -> "View":
+        return self.at(self.cells.reshape(shape))
+
+
+@dataclass
+class Map:
+    """`target[i] = formula(sources[i, k])`, summed or maximised over k if there is a reduction."""
+
+    target: View
+    """(results,)"""
+    sources: list[View]
+    """Each (results, terms)."""
+    formula: str = "{0}"
+    """A C expression with a field for each source. `$` stands for the header's prefix."""
+    reduction: Literal["sum", "max"] | None = None
+
+    @classmethod
+    def fill(cls, target: View, values: Array) -> Self:
+        source = View.constant(np.broadcast_to(values, target.cells.shape))
+        return cls(target.reshape(-1), [source.reshape(-1, 1)])
+
+
+@dataclass
+class Product:
+    """`target[row] = sum(source[row, k] * weights[columns[row, k]] for each k)`."""
+
+    target: View
+    """(rows, outputs), and each row is contiguous."""
+    sources: list[View]
+    """One, of (rows, inputs)."""
+    columns: Array
+    weights: Array
+    adds: bool = False
+    """Whether the sum is added to what the target holds."""
+
+
+@dataclass
+class Scatter:
+    """A convolution of a boolean observation, as a sum of weights for each cell that is set."""
+
+    target: View
+    """(output rows, output columns, outputs)"""
+    sources: list[View]
+    """One, of (rows, columns, planes)."""
+    geometry: Geometry
+    weights: Array
+    """(kernel rows, kernel columns, planes, outputs)"""
+
+
+@dataclass
+class Places:
+    """Convolutions of a boolean observation, and what follows from them place by place."""
+
+    scatters: list[Scatter]
+    body: list[Map | Product]
+    local: set[Buffer]
+    """The buffers that nothing else reads. They need room for one place only."""
+    skips: bool
+    """Whether the places that no set cell touches are left out."""
+
+    @property
+    def grid(self) -> Shape:
+        return self.scatters[0].target.cells.shape[:2]
+
+
+Step = Map | Product | Scatter
+Stage = Map | Product | Places
+"""What the function does in turn, once every `Scatter` is part of a `Places`."""

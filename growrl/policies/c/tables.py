@@ -1,0 +1,94 @@
+"""The header's constant arrays, each in the narrowest type that holds it exactly."""
+
+import textwrap
+
+import numpy as np
+
+from growrl.format.encoding import Array
+
+_C_TYPES = {"float32": "float", "float16": "uint16_t"}
+# How far from a whole number the rounding of float32 can leave a byte that was scaled.
+_ROUNDING = 2e-4
+
+
+def literal(number: float) -> str:
+    """The shortest C for this float32."""
+    with np.errstate(over="ignore"):
+        text = str(np.float32(number))
+    return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(text, f"{text}f")
+
+
+def bytes_and_scales(array: Array, axis: int) -> tuple[Array, Array]:
+    """Undo int8's scaling of each slice along `axis`. Any other slice has the scale 1."""
+    rows = np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
+    codes, scales = rows.astype(np.float32), np.ones(len(rows))
+    largest = np.abs(rows).max(1).astype(np.float64)
+    left = np.flatnonzero(np.isfinite(largest) & (largest > 0))
+    # A row's largest byte is 127, unless its scale was too small for float16 to be precise.
+    for top in range(127, 62, -1):
+        found = rows[left] * (top / largest[left, None])
+        whole = (np.abs(found - np.rint(found)) < _ROUNDING).all(1)
+        codes[left[whole]], scales[left[whole]] = np.rint(found[whole]), largest[left[whole]] / top
+        left = left[~whole & (largest[left] < np.finfo(np.float16).smallest_normal)]
+    moved = np.moveaxis(array, axis, 0).shape
+    scales = scales.reshape(-1, *[1] * (array.ndim - 1))
+    return np.moveaxis(codes.reshape(moved), 0, axis), np.moveaxis(scales, 0, axis)
+
+
+def as_positions(positions: Array) -> Array:
+    """In the smallest integer type that holds them."""
+    ends = (
+        np.min_scalar_type(int(end)) for end in (positions.min(initial=0), positions.max(initial=0))
+    )
+    return positions.astype(np.result_type(*ends))
+
+
+class Tables:
+    """Equal arrays are stored once. With `narrow`, numbers may be stored as bytes or float16."""
+
+    def __init__(self, narrow: bool) -> None:
+        self.narrow = narrow
+        self._arrays: dict[tuple[str, bytes], tuple[str, Array]] = {}
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(array.nbytes for _, array in self._arrays.values())
+
+    def stored(self, numbers: Array) -> Array:
+        """`numbers` in the type in which they would be stored."""
+        with np.errstate(all="ignore"):
+            numbers = numbers.astype(np.float32)
+            narrowed = [numbers.astype(np.int8), numbers.astype(np.float16)]
+        fits = self.narrow and np.isfinite(numbers).all()
+        return next((array for array in narrowed if fits and (array == numbers).all()), numbers)
+
+    def number(self, numbers: Array, index: str) -> str:
+        """C for the float `numbers[index]`."""
+        array = self.stored(numbers)
+        element = f"{self.name(array, 'numbers')}[{index}]"
+        casts = {"int8": f"(float){element}", "float16": f"$half({element})"}
+        return casts.get(array.dtype.name, element)
+
+    def position(self, positions: Array, index: str) -> str:
+        """C for the integer `positions[index]`."""
+        return f"(int){self.name(as_positions(positions), 'positions')}[{index}]"
+
+    def name(self, array: Array, kind: str) -> str:
+        # C has no empty arrays.
+        array = array.reshape(-1) if array.size else np.zeros(1, array.dtype)
+        entry = f"${kind}{len(self._arrays)}", array
+        return self._arrays.setdefault((array.dtype.name, array.tobytes()), entry)[0]
+
+    def definitions(self) -> list[str]:
+        return [_definition(name, array) for name, array in self._arrays.values()]
+
+
+def _definition(name: str, array: Array) -> str:
+    kind = _C_TYPES.get(array.dtype.name, f"{array.dtype.name}_t")
+    array = array.view(np.uint16) if array.dtype == np.float16 else array
+    items = list(map(literal if array.dtype == np.float32 else str, array))
+    per_line = 96 // (max(map(len, items)) + 2)
+    lines = (", ".join(items[at : at + per_line]) for at in range(0, len(items), per_line))
+    body = textwrap.indent(",\n".join(lines), "    ")
+    return f"static const {kind} {name}[{array.size}] = {{\n{body}\n}};"
