@@ -78,7 +78,9 @@ def main(arguments):
         )
         print(f"| {path.stem} | {onnx:.1f} | {empty:.1f} | {c:.2f} | {onnx / c:.1f} | {int8:.2f} |")
     if arguments.pair:
-        print("\n| student | share of multiply-adds | teacher (us) | student (us) | times as fast |")
+        print(
+            "\n| student | share of multiply-adds | teacher (us) | student (us) | times as fast |"
+        )
         print("| --- " * 5 + "|")
     for source, path in arguments.pair:
         teacher, (student, observations) = read_policy(policy_path(source)), load(path)

@@ -60,7 +60,7 @@ class PolicyFile:
     spaces: Spaces = field(default_factory=Spaces)
 
     def standalone(self, refusal: str) -> Model:
-        """The network, for a reader that lacks its class. `refusal` begins the error if it cannot."""
+        """The network, for a reader without its class; or an error that starts with `refusal`."""
         if self.graph is None or self.signature is None:
             raise GrowrlError(
                 f"{refusal}, because {self.no_graph}. Load its .safetensors file with "

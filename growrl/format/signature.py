@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from growrl.errors import GrowrlError
 from growrl.format import checks
@@ -122,10 +122,18 @@ class Signature:
         generator, parts = np.random.default_rng(0), []
         for part in self.inputs:
             # Sixteenths are exact in every floating type, and every embedding has the index zero.
-            levels = {"bool": 2, "uint8": 2}.get(part.dtype, 16 if "float" in part.dtype else 1)
-            values = generator.integers(levels, size=part.batched(size)).astype(np.float32)
+            levels = 16 if "float" in part.dtype else 2 if part.dtype == "uint8" else 1
+            values = generator.integers(levels, size=(size, *part.shape))
+            if part.dtype == "bool":  # From crowded to nearly empty, since C skips what is not set.
+                values = (0.5 ** (1 + np.arange(size) % 6) > generator.random(values.shape).T).T
+            values = np.moveaxis(values, 0, part.batch_axis).astype(np.float32, "C")
             parts.append(values / 16 if "float" in part.dtype else values)
         return parts
+
+    def rows(self, parts: Sequence[NDArray[Any]], numbers: ArrayLike) -> list[NDArray[Any]]:
+        """Some observations of a batch. One number gives an observation without a batch axis."""
+        pairs = zip(parts, self.inputs, strict=True)
+        return [array.take(np.asarray(numbers), part.batch_axis) for array, part in pairs]
 
     def mismatch(self, given: str, fix: str = "Check that it is for this game.") -> GrowrlError:
         return GrowrlError(

@@ -1,6 +1,6 @@
 """What lies between an environment and a network: the observation's encoding, and the first action.
 
-The encoding is a short graph of ordinary operations, so numpy, ONNX and C all get it from one place.
+The encoding is a short graph of ordinary operations, so numpy, ONNX and C all share it.
 """
 
 import math
@@ -110,7 +110,7 @@ class Spaces:
         return parts
 
     def check_values(self, parts: list[Array]) -> None:
-        """Refuse a batch of observations in which a discrete part has a value that it cannot have."""
+        """Refuse a batch of observations in which a discrete part is out of its range."""
         for part, categories in zip(parts, self.categories, strict=False):
             if categories:
                 rows, (first, count) = part.reshape(len(part), -1), np.transpose(categories)

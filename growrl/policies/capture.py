@@ -16,10 +16,8 @@ from growrl.errors import GrowrlError
 from growrl.format.checks import FormatError, Shape
 from growrl.format.encoding import CONSTANT_PREFIX, Array
 from growrl.format.graph import Graph, Node, member
-from growrl.format.policy import PolicyFile
 from growrl.format.shapes import infer_shapes
 from growrl.format.signature import Signature, Structure, take_apart
-from growrl.format.spaces import Model
 from growrl.policies.probes import is_plain, probe, takes_batches
 from growrl.policies.recorder import recording
 from growrl.policies.tape import CONSTANT, CaptureError, Tape
@@ -179,12 +177,13 @@ def agrees(ours: Any, theirs: Array, tolerance: float) -> bool:
 
 
 def require_agreement(
-    run: Callable[[list[Array]], list[Array]], policy: PolicyFile, network: Model, name: str
+    run: Callable[[list[Array]], list[Array]],
+    program: Program,
+    batches: list[list[Array]],
+    name: str,
 ) -> None:
-    """Refuse another form of the policy, called `name`, unless it computes what the runtime does."""
-    program = Program(*policy.spaces.around(network))
-    for size in _CHECKED_SIZES:
-        batch = policy.spaces.sample(network.signature, size)
+    """Refuse the form of a policy called `name`, unless it computes what the runtime does."""
+    for batch in batches:
         with np.errstate(all="ignore"):
             pairs = zip(run(batch), program(batch), strict=False)
         if not all(agrees(theirs, ours, _FLOAT32_TOLERANCE) for theirs, ours in pairs):

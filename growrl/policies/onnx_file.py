@@ -12,6 +12,9 @@ from growrl.format.policy import KEY, PolicyFile
 from growrl.format.signature import leaf_names
 from growrl.policies.capture import require_agreement
 from growrl.runtime.lowering import Lowered
+from growrl.runtime.program import Program
+
+_CHECKED_SIZES = (1, 3)
 
 
 def onnx_bytes(policy: PolicyFile) -> bytes:
@@ -34,7 +37,8 @@ def onnx_bytes(policy: PolicyFile) -> bytes:
     description = {"info": policy.info, "parameters": policy.parameters, "macs": policy.macs}
     model.metadata_props.add(key=KEY, value=json.dumps(description, sort_keys=True))
     data: bytes = model.SerializeToString(deterministic=True)
-    require_agreement(open_session(data), policy, network, "onnxruntime")
+    batches = [policy.spaces.sample(network.signature, size) for size in _CHECKED_SIZES]
+    require_agreement(open_session(data), Program(*whole), batches, "onnxruntime")
     return data
 
 

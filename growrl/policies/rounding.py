@@ -37,12 +37,9 @@ def round_to_int8(policy: PolicyFile, observations: Any) -> PolicyFile:
     """
     network, weights = policy.standalone("int8 cannot be rounded on states"), policy.weights
     states = Policy(policy, "The policy").inputs(observations)
-    axes = [part.batch_axis for part in network.signature.inputs]
-    count = states[0].shape[axes[0]]
-    batches = [
-        [part.take(rows, axis) for part, axis in zip(states, axes, strict=True)]
-        for rows in np.array_split(np.arange(count), min(count, max(4, count // _BATCH)))
-    ]
+    count = states[0].shape[network.signature.inputs[0].batch_axis]
+    groups = np.array_split(np.arange(count), min(count, max(4, count // _BATCH)))
+    batches = [network.signature.rows(states, numbers) for numbers in groups]
     seen = max(1, 3 * len(batches) // 4)
     candidates = [rounded(weights, "int8")]
     with np.errstate(all="ignore"):
@@ -92,7 +89,7 @@ def _fitted(network: Model, weights: Weights, batches: list[list[Array]], share:
 def _layers(
     graph: Graph, signature: Signature, weights: Weights
 ) -> Iterator[tuple[int, list[tuple[str, str | None]]]]:
-    """Each product that can be fitted: its node's place, and the names of its weights and biases."""
+    """Each product that can be fitted: its node's place, and its weights' and biases' names."""
     constants = {
         value: node.attributes["name"]
         for value, node in enumerate(graph.nodes, len(signature.inputs))

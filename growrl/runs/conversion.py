@@ -111,7 +111,7 @@ def validation_states(policy: Policy, env: Environment, protocol: Protocol, most
 
 
 def as_returned(policy: PolicyFile, env: Environment, observation: Array) -> Any:
-    """An observation of our wrapped `env` as the policy's file takes it, which may be unflattened."""
+    """An observation of the wrapped `env`, unflattened if the policy's file flattens it itself."""
     if policy.spaces.flattened is None:
         return observation
     return gym.spaces.unflatten(own_spaces(env)[0], observation)

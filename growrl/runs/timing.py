@@ -20,6 +20,7 @@ from growrl.runtime import Policy
 
 # Too many for a processor to learn which way each one's branches go.
 _OBSERVATIONS = 2000
+_RANDOM_OBSERVATIONS = 200
 _ROUNDS = 7
 
 
@@ -44,9 +45,8 @@ def time_policy(file: PolicyFile, path: Path) -> Timing:
         columns = zip(*map(signature.leaves, observations), strict=True)
         parts = [np.stack(column) for column in columns]
     else:
-        parts = file.spaces.sample(header.network.signature, _OBSERVATIONS // 10)
-        pairs = zip(parts, signature.inputs, strict=True)
-        rows = zip(*(np.moveaxis(array, part.batch_axis, 0) for array, part in pairs), strict=True)
+        parts = file.spaces.sample(header.network.signature, _RANDOM_OBSERVATIONS)
+        rows = (signature.rows(parts, row) for row in range(_RANDOM_OBSERVATIONS))
         observations = [put_together(signature.structure, row) for row in rows]
     runtime = statistics.median(seconds_each(policy.act, observations) for _ in range(_ROUNDS))
     compiled = compile_header(header)

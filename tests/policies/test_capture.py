@@ -89,6 +89,8 @@ VECTORS = {
         lambda y: F.pad(y.repeat(1, 2), (1, 2), value=0.5) + y.unbind(1)[2].unsqueeze(-1),
     ),
     "in_place": in_place,
+    "no_state": lambda net, x: (net.fc(x), None),
+    "layer_on_a_vector": lambda net, x: x + net.fc(net.fc.bias),
     "distributional": lambda net, x: (net.fc(x).view(-1, 2, 3).softmax(2) * net.support).sum(2),
     "products": lambda net, x: (
         torch.einsum("bi,bj->bij", x, net.fc(x)).flatten(1)[:, :2]
@@ -116,6 +118,17 @@ IMAGES = {
         lambda: nn.AdaptiveMaxPool2d((4, 2)),
         lambda: nn.AdaptiveAvgPool2d(2),
         lambda: nn.AdaptiveAvgPool2d(1),
+    ),
+    "uneven_pooling": on_images(
+        lambda: nn.Conv2d(2, 3, 1),
+        lambda: nn.AdaptiveAvgPool2d((7, 5)),
+        lambda: nn.MaxPool2d(2, 1, 1, dilation=2),
+        lambda: nn.AvgPool2d(2, 1, 1, count_include_pad=False),
+        lambda: nn.MaxPool2d(3, 2, ceil_mode=True),
+        lambda: nn.AvgPool2d(2, ceil_mode=True),
+        lambda: nn.AdaptiveMaxPool3d((2, 3, 1)),
+        lambda: nn.Flatten(2),
+        lambda: nn.AdaptiveMaxPool1d(2),
     ),
     "norms": on_images(
         lambda: nn.Conv2d(2, 4, 3),
@@ -239,7 +252,16 @@ UNFAITHFUL = {
     "one_row_only": (lambda net, x: net.fc(x.view(1, 6)), "one row of output"),
     "state": (remembers, "from call to call"),
     "view": (writes_through_a_view, "does not compute"),
-    "extra_output": (lambda net, x: (net.fc(x), None), "other than tensors"),
+    **{
+        f"view_beside_a_mask_of_{mask:g}": (
+            lambda net, x, mask=mask: (
+                writes_through_a_view(net, x) + torch.tensor([0] * 5 + [mask])
+            ),
+            "does not compute",
+        )
+        for mask in (-1e4, -1e9, -torch.inf)
+    },
+    "extra_output": (lambda net, x: (net.fc(x), "text"), "other than tensors"),
 }
 
 

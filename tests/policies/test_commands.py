@@ -119,9 +119,10 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_work(
 def test_inspect_prints_a_row_for_each_layer(command):
     table = command("inspect", POLICY)
     # (6 x 36 + 6) x 3 stages, two gates and one link for each of the 6 channels
-    assert row(table, "conv")[:5] == ["Conv2d", "6x4x3x3", "2 tanh/softsign", "-", "684"]
-    assert row(table, "hidden")[:5] == ["Linear", "16x128", "-", "75.0%", "528"]
-    counts = [row(table, name)[-2:] for name in ("conv", "bottleneck", "hidden", "head")]
+    assert row(table, "conv")[:6] == ["Conv2d", "6x4x3x3", "2 tanh/softsign", "-", "2,736", "684"]
+    # Four bytes for each of 528 parameters, and a bit for each of 2,048 positions.
+    assert row(table, "hidden")[:6] == ["Linear", "16x128", "-", "75.0%", "2,368", "528"]
+    counts = [row(table, name)[-3:] for name in ("conv", "bottleneck", "hidden", "head")]
     totals = np.sum([[int(n.replace(",", "")) for n in pair] for pair in counts], axis=0)
     assert row(table, "total") == [f"{total:,}" for total in totals]
     assert row(table, "Environment") == ["MinAtar/Breakout-v0, 6 actions"]

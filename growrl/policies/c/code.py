@@ -35,7 +35,7 @@ class Code:
     def loop(
         self, name: str, stop: int, start: int = 0, step: int = 1, *, scope: bool = False
     ) -> Iterator[str]:
-        """Gives the C for the counter. A single pass has a number, and braces only for a `scope`."""
+        """Gives the C for the counter. A single pass has a number, and braces for a `scope`."""
         if stop - start <= step:
             with self.block() if scope else nullcontext():
                 yield str(start)
@@ -91,7 +91,7 @@ def plus(*terms: str) -> str:
 
 
 def loop_counts(sequences: Sequence[Array]) -> Shape:
-    """The counts of nested loops, the outermost first, that go through all these positions at once."""
+    """The counts of nested loops, outermost first, that go through all these positions at once."""
     rows, counts = np.stack(sequences), list[int]()
     while (size := rows.shape[1]) > 1:
         small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]

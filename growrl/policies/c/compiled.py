@@ -18,9 +18,11 @@ from growrl.errors import GrowrlError
 from growrl.format.encoding import Array
 from growrl.policies.c.header import Header
 from growrl.policies.capture import require_agreement
+from growrl.runtime.program import Program
 
 NO_COMPILER = "there is no C compiler. Install one as cc, or name it in the variable CC"
 
+_CHECKED = 6
 _LIBRARY = """
 void growrl_outputs(const $observation_t *observation, float *values) {{
     ${function}(observation, values);
@@ -54,16 +56,19 @@ class CompiledHeader:
                     f"{command[0]} could not build the header for this computer ({cause}). Name "
                     "another compiler in the variable CC, or set CC=none to do without one."
                 ) from None
-        require_agreement(self.outputs, header.policy, header.network, "The compiled header")
+        spaces, network = header.policy.spaces, header.network
+        sample = spaces.sample(network.signature, _CHECKED)
+        batches = [self._signature.rows(sample, [row]) for row in range(_CHECKED)]
+        program = Program(*spaces.around(network))
+        require_agreement(self.outputs, program, batches, "The compiled header")
 
     def outputs(self, parts: Sequence[Array]) -> list[Array]:
-        """The network's outputs for a batch, each with a row for every observation."""
-        rows, shapes = self._rows(parts), self._header.outputs
+        """All the network's outputs for a batch of one observation."""
+        row, shapes = self._rows(parts), self._header.outputs
         ends = np.cumsum([math.prod(shape) for shape in shapes])
-        values = np.empty((len(rows), ends[-1]), np.float32)
-        for row, result in zip(rows, values, strict=True):
-            self._library.growrl_outputs(row.ctypes, result.ctypes)
-        return np.split(values, ends[:-1], 1)
+        values = np.empty(ends[-1], np.float32)
+        self._library.growrl_outputs(row.ctypes, values.ctypes)
+        return list(map(np.reshape, np.split(values, ends[:-1]), shapes))
 
     def act(self, observation: Any) -> int:
         """The action for one observation, as the environment returns it."""

@@ -41,7 +41,7 @@ _PACK = """const uint64_t low = UINT64_C(0x7f7f7f7f7f7f7f7f);
     /* The top bit of each byte that is not zero, and then all eight gathered by one product. */
     return ((((bytes & low) + low) | bytes) & ~low) * UINT64_C(0x0002040810204081) >> 56;"""
 
-_HALF = """/* The bits of a finite float16, moved to their places in a float, are 2^112 too small. */
+_HALF = """/* A finite float16's bits, moved to their places in a float, are 2^112 too small. */
     const uint32_t moved = (uint32_t)(bits & 0x8000) << 16 | (uint32_t)(bits & 0x7fff) << 13;
     float x;
     memcpy(&x, &moved, sizeof x);
@@ -76,3 +76,8 @@ def called_by(code: str) -> list[str]:
             called.update(re.findall(r"\$\w+\(", body))
             definitions.insert(0, f"static inline {head} {{\n    {body}\n}}")
     return definitions
+
+
+def constant_bytes(code: str) -> int:
+    """The size of the one table that those functions have."""
+    return 64 if "$lowest(" in code else 0

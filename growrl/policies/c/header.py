@@ -18,7 +18,7 @@ from growrl.format.signature import Signature, leaf_names
 from growrl.format.spaces import Model
 from growrl.format.summary import describe_test
 from growrl.policies.c.events import gather_places
-from growrl.policies.c.functions import called_by
+from growrl.policies.c.functions import called_by, constant_bytes
 from growrl.policies.c.fusion import fuse, needed
 from growrl.policies.c.kernels import Body
 from growrl.policies.c.tables import Tables
@@ -151,7 +151,8 @@ def c_header(policy: PolicyFile, file_name: str) -> Header:
     # With the checksum, two policies of one name clash aloud, and neither is silently left out.
     guard = f"$H_{zlib.crc32(code.encode()):08X}"
     code = f"#ifndef {guard}\n#define {guard}\n\n{code}\n\n#endif\n".replace("$", f"{name}_")
-    return Header(policy, network, name, code, element, outputs, tables.size, ram)
+    flash = tables.size + constant_bytes(statements)
+    return Header(policy, network, name, code, element, outputs, flash, ram)
 
 
 def identifier(file_name: str) -> str:

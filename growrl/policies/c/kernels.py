@@ -96,7 +96,7 @@ class Body:
             code.line(f"{target(outer)} = total;")
 
     def _gathers(self, step: Product) -> bool:
-        """Going by output is about twice as fast for a sparse layer, but its positions are wider."""
+        """For a sparse layer, going by output is faster, but its positions take more room."""
         buffer, cells = step.sources[0]
         windows = cells - cells[:, :1]
         is_plain = buffer.role == "scratch" and not step.adds and (windows == windows[0]).all()
@@ -105,29 +105,27 @@ class Body:
     def _gather(self, step: Product) -> None:
         """Each output in turn, as a sum over the inputs for which it has a weight."""
         code, tables, (buffer, cells) = self._code, self._code.tables, step.sources[0]
-        present = step.weights.T != 0
-        weights, starts = step.weights.T[present], np.cumsum([0, *present.sum(1)])
-        offsets = (cells[0] - cells[0, 0])[np.nonzero(present)[1]]
+        outputs, inputs = np.nonzero(step.weights.T)
+        weights, width = step.weights[inputs, outputs], step.weights.shape[1]
+        offsets = (cells[0] - cells[0, 0])[inputs]
+        starts = np.searchsorted(outputs, np.arange(width + 1))
         rows = self._counts([cells[:, 0], step.target.cells[:, 0]])
-        with code.nest("i", rows) as row, code.loop("j", len(present), scope=True) as j:
+        with code.nest("i", rows) as row, code.loop("j", width, scope=True) as j:
             first = self._index(View(buffer, cells[:, 0]), rows, row)
-
-            def source(n: str) -> str:
-                return f"{self._name(buffer)}[{plus(first, tables.position(offsets, n))}]"
-
+            code.line(f"const float *inputs = {plus(self._name(buffer), first)};")
             code.line(f"const size_t end = (size_t){tables.position(starts, plus(j, '1'))};")
             code.line(f"size_t n = (size_t){tables.position(starts, j)};")
-            code.line("float sum[4] = {0.0f, 0.0f, 0.0f, 0.0f};")
+            code.line("float sum[4] = {0.0f, 0.0f, 0.0f, 0.0f}, rest = 0.0f;")
+            four = [f"inputs[{tables.position(offsets, plus('n', lane))}]" for lane in "0123"]
             with code.block("for (; n + 4 <= end; n += 4)"):
-                four = ", ".join(source(plus("n", lane)) for lane in "0123")
-                code.line(f"const float x[4] = {{{four}}};")
+                code.line(f"const float x[4] = {{{', '.join(four)}}};")
                 with code.block("for (size_t k = 0; k < 4; k++)"):
                     code.line(f"sum[k] += x[k] * {tables.number(weights, 'n + k')};")
-            code.line("float total = (sum[0] + sum[1]) + (sum[2] + sum[3]);")
             with code.block("for (; n < end; n++)"):
-                code.line(f"total += {source('n')} * {tables.number(weights, 'n')};")
+                code.line(f"rest += {four[0]} * {tables.number(weights, 'n')};")
             offset = self._index(step.target.at(step.target.cells[:, 0]), rows, row)
-            code.line(f"{self._name(step.target.buffer)}[{plus(offset, j)}] = total;")
+            target = f"{self._name(step.target.buffer)}[{plus(offset, j)}]"
+            code.line(f"{target} = (sum[0] + sum[1]) + (sum[2] + sum[3]) + rest;")
 
     def _product(self, step: Product) -> None:
         code, source, matrix = self._code, step.sources[0], Matrix(self._code, step.weights)
@@ -189,8 +187,9 @@ class Body:
         self._local = {buffer: -numbers * (buffer.size // count) for buffer in stage.local}
         for buffer, _ in (scatter.target for scatter in stage.scatters):
             self._local[buffer] = (margin - numbers[:, :1]) * (buffer.size // count)
-        for step in stage.body:
-            self._write(step)
+        with self._code.tables.read_often():
+            for step in stage.body:
+                self._write(step)
         self._grid, self._place, self._local = (), [], {}
 
 
@@ -254,7 +253,7 @@ class _Events:
                         code.line(f"touched[{plus('place', str(n))}] = 1;")
 
     def _by_cell(self, weights: Array) -> Array:
-        """For each kernel row, plane and phase of the stride: what a cell adds to a row of places."""
+        """What a cell adds to a row of places, by kernel row, plane and phase of the stride."""
         height, width, planes, units = weights.shape
         stride, dilation = self._geometry.stride[1], self._geometry.dilation[1]
         columns = np.zeros((height, planes, stride, self.margin + 1, units), np.float32)

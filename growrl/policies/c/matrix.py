@@ -17,6 +17,13 @@ def is_sparse(weights: Array) -> bool:
     return np.count_nonzero(weights) <= (1 - _FEWEST_ZEROS) * weights.size
 
 
+def _as_words(present: Array) -> Array:
+    """Each row as bits, in the widest words that waste no byte."""
+    packed = np.packbits(present, 1, bitorder="little")
+    size = next(size for size in (4, 2, 1) if packed.shape[1] % size == 0)
+    return np.ascontiguousarray(packed).view(f"<u{size}")
+
+
 class Matrix:
     """Has a column of weights for each input. A sparse one holds no zeros.
 
@@ -30,7 +37,7 @@ class Matrix:
         self._weights = columns[present]
         self._starts = as_positions(np.cumsum([0, *present.sum(1)]))
         self._outputs = as_positions(np.nonzero(present)[1])
-        self._bits = np.packbits(present, 1, bitorder="little")
+        self._bits = _as_words(present)
         by_bits = code.tables.narrow and self._bits.nbytes < self._outputs.nbytes
         self.layout = ("bits" if by_bits else "list") if is_sparse(columns) else "dense"
 
@@ -46,11 +53,11 @@ class Matrix:
                 output = plus(offset, tables.position(self._outputs, "n"))
                 code.line(f"{sums}[{output}] += {self._term(self._weights, 'n', factor)};")
             return
-        length = self._bits.shape[1]
-        with code.block(f"for (int n = {first}, byte = 0; byte < {length}; byte++)"):
-            bits = tables.position(self._bits, plus(times(column, length), "byte"))
-            with code.block(f"for (int left = {bits}; left; left &= left - 1, n++)"):
-                output = plus(offset, "byte * 8", "$lowest((uint64_t)left)")
+        length, size = self._bits.shape[1], 8 * self._bits.itemsize
+        with code.block(f"for (int n = {first}, word = 0; word < {length}; word++)"):
+            bits = f"{tables.name(self._bits, 'positions')}[{plus(times(column, length), 'word')}]"
+            with code.block(f"for (uint32_t left = {bits}; left; left &= left - 1, n++)"):
+                output = plus(offset, times("word", size), "$lowest(left)")
                 code.line(f"{sums}[{output}] += {self._term(self._weights, 'n', factor)};")
 
     def add_dense(self, sums: str, offset: str, columns: Sequence[tuple[str, str]]) -> None:

@@ -1,6 +1,8 @@
 """The header's constant arrays, each in the narrowest type that holds it exactly."""
 
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from growrl.format.encoding import Array
 _C_TYPES = {"float32": "float", "float16": "uint16_t"}
 # How far from a whole number the rounding of float32 can leave a byte that was scaled.
 _ROUNDING = 2e-4
+_SMALL = 256
 
 
 def literal(number: float) -> str:
@@ -47,7 +50,7 @@ class Tables:
     """Equal arrays are stored once. With `narrow`, numbers may be stored as bytes or float16."""
 
     def __init__(self, narrow: bool) -> None:
-        self.narrow = narrow
+        self.narrow, self._often = narrow, False
         self._arrays: dict[tuple[str, bytes], tuple[str, Array]] = {}
 
     @property
@@ -55,11 +58,20 @@ class Tables:
         """In bytes."""
         return sum(array.nbytes for _, array in self._arrays.values())
 
+    @contextmanager
+    def read_often(self) -> Iterator[None]:
+        """For inner loops, where turning float16 into float costs more than a few bytes do."""
+        self._often = True
+        yield
+        self._often = False
+
     def stored(self, numbers: Array) -> Array:
         """`numbers` in the type in which they would be stored."""
         with np.errstate(all="ignore"):
             numbers = numbers.astype(np.float32)
             narrowed = [numbers.astype(np.int8), numbers.astype(np.float16)]
+        if self._often and numbers.size <= _SMALL:
+            del narrowed[1]
         fits = self.narrow and np.isfinite(numbers).all()
         return next((array for array in narrowed if fits and (array == numbers).all()), numbers)
 

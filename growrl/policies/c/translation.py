@@ -331,7 +331,7 @@ def _axis_order(cells: Array) -> list[int]:
 
 
 def _laid_out_like(sources: Sequence[Value], shape: Sequence[int]) -> View:
-    """A new buffer with its axes in the order of the largest source's, so that loops run along both.
+    """A new buffer with its axes ordered as the largest source's, so that loops run along both.
 
     That is how a convolution's channels stay innermost through the operations that follow it.
     """
