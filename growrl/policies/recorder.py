@@ -1,10 +1,11 @@
 """Runs a network once and writes what it does on a tape."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._decomp import decomposition_table
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from growrl.format.graph import PADDING_MODES
 from growrl.policies.rewrites import DECOMPOSED, REWRITES
 from growrl.policies.tape import UNSUPPORTED, CaptureError, Tape
 from growrl.policies.translation import geometry, translate
@@ -107,6 +109,8 @@ class _ReadGuard(TorchFunctionMode):
             raise CaptureError(_BRANCHES)
         if func is nn.functional.one_hot:
             return _one_hot(*args, **(kwargs or {}))
+        if func is nn.functional.pad and (kwargs or {}).get("mode") in PADDING_MODES:
+            return _pad(*args, **kwargs)
         return func(*args, **(kwargs or {}))
 
 
@@ -115,6 +119,17 @@ def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         raise CaptureError("its forward calls one_hot without num_classes")
     return input.unsqueeze(-1).eq(torch.arange(num_classes, device=input.device)).long()
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str, value: float | None = None) -> Tensor:
+    """Torch's own writes into slices of a new tensor, or has an operation for each rank."""
+    how: Any = PADDING_MODES[mode]
+    for back, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        size = input.shape[-back]
+        sources = np.pad(np.arange(size), (before, after), how).tolist()
+        edges = [input.narrow(-back, at, 1) for at in sources[:before] + sources[before + size :]]
+        input = torch.cat([*edges[:before], input, *edges[before:]], -back)
+    return input
 
 
 class _Recorder(TorchDispatchMode):

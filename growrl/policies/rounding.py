@@ -23,7 +23,7 @@ from growrl.runtime.layers import patches
 from growrl.runtime.program import Program
 
 # How firmly weights are held near their own values, as a share of an input's mean square.
-_DAMPINGS = (1e-2, 1e-4)
+_DAMPING = 1e-4
 _BATCH = 256
 # The work on a layer grows with the cube of its inputs. Beyond this it is rounded plainly.
 _MOST_WORK = 4096**3
@@ -32,8 +32,8 @@ _MOST_WORK = 4096**3
 def round_to_int8(policy: PolicyFile, observations: Any) -> PolicyFile:
     """The policy with weights that an int8 file holds exactly, given a batch of its observations.
 
-    Of a few roundings, the plain one among them, it gives the one whose actions lose the least
-    value on the last quarter of the observations, which none of them has seen.
+    The plain rounding is taken instead if its actions lose less value on the last quarter of the
+    observations, which the fit has not seen.
     """
     network, weights = policy.standalone("int8 cannot be rounded on states"), policy.weights
     states = Policy(policy, "The policy").inputs(observations)
@@ -41,17 +41,15 @@ def round_to_int8(policy: PolicyFile, observations: Any) -> PolicyFile:
     groups = np.array_split(np.arange(count), min(count, max(4, count // _BATCH)))
     batches = [network.signature.rows(states, numbers) for numbers in groups]
     seen = max(1, 3 * len(batches) // 4)
-    candidates = [rounded(weights, "int8")]
     with np.errstate(all="ignore"):
-        candidates += [_fitted(network, weights, batches[:seen], share) for share in _DAMPINGS]
+        candidates = _fitted(network, weights, batches[:seen]), rounded(weights, "int8")
         exact = _values(network, weights, batches[seen:] or batches)
 
         def loss(candidate: Weights) -> float:
             actions = _values(network, candidate, batches[seen:] or batches).argmax(1)
             return float((exact.max(1) - exact[np.arange(len(exact)), actions]).mean())
 
-        # Where no action changes, the last has the smallest errors.
-        return replace(policy, weights=min(reversed(candidates), key=loss), dtype="int8")
+        return replace(policy, weights=min(candidates, key=loss), dtype="int8")
 
 
 def _values(network: Model, weights: Weights, batches: list[list[Array]]) -> Array:
@@ -60,7 +58,7 @@ def _values(network: Model, weights: Weights, batches: list[list[Array]]) -> Arr
     return outputs.reshape(len(outputs), -1)
 
 
-def _fitted(network: Model, weights: Weights, batches: list[list[Array]], share: float) -> Weights:
+def _fitted(network: Model, weights: Weights, batches: list[list[Array]]) -> Weights:
     exact, stored_as = weights.tensors, precisions(weights, "int8")
     tensors = dict(rounded(weights, "int8").tensors)
     for at, stages in _layers(network.graph, network.signature, weights):
@@ -75,7 +73,7 @@ def _fitted(network: Model, weights: Weights, batches: list[list[Array]], share:
             drift += now.T @ (before - now) if (before != now).any() else 0
         if not np.isfinite(products + drift).all():
             continue
-        products += share * np.trace(products) / size * np.eye(size)
+        products += _DAMPING * np.trace(products) / size * np.eye(size)
         for weight, bias in stages:
             biases = exact[bias] if bias else np.zeros(len(exact[weight]))
             matrix = np.column_stack([exact[weight].reshape(len(biases), -1), biases])

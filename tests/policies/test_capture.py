@@ -110,6 +110,12 @@ IMAGES = {
             for mode in ("circular", "reflect", "replicate")
         )
     ),
+    "padding_layers": on_images(
+        lambda: nn.CircularPad2d((1, 2, 0, 1)),
+        lambda: nn.ReflectionPad2d(2),
+        lambda: nn.ReplicationPad2d((0, 0, 2, 1)),
+        lambda: nn.Conv2d(2, 2, 3),
+    ),
     "same_padding": on_images(lambda: nn.Conv2d(2, 3, 3, padding="same", bias=False)),
     "pooling": on_images(
         lambda: nn.Conv2d(2, 3, 1),

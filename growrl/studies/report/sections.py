@@ -110,7 +110,7 @@ def _write_controls(document: Document, evidence: Evidence, comparisons: Compari
 
 
 def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Table:
-    header = ["arm", "seeds", "frames", "parameters", "multiply-adds", "test return"]
+    header = ["arm", "seeds", "frames", "parameters", "multiply-adds", "bytes", "test return"]
     rows = []
     for arm in evidence.arms_of(game):
         runs = evidence.runs(arm, game)
@@ -122,6 +122,7 @@ def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Tabl
                 wording.span(summary.frames for summary in summaries),
                 f"{evidence.parameters(arm, game):,.0f}",
                 f"{statistics.fmean(summary.macs for summary in summaries):,.0f}",
+                f"{statistics.fmean(summary.policy_bytes for summary in summaries):,.0f}",
                 wording.estimate(mean_interval(evidence.returns(arm, game))),
                 *_on_game(comparisons.get((arm, evidence.baseline)), game),
             ]
