@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -123,7 +124,8 @@ class Geometry(NamedTuple):
         """A view from (..., *sizes) to (..., *positions, *kernel)."""
         spans = [d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
         windows = sliding_window_view(padded, spans, tuple(range(-len(spans), 0)))
-        return windows[..., *(slice(None, None, n) for n in (*self.stride, *self.dilation))]
+        steps: Any = (..., *(slice(None, None, n) for n in (*self.stride, *self.dilation)))
+        return np.asarray(windows[steps])
 
 
 def member(layer: str, name: str) -> str:

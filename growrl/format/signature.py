@@ -123,7 +123,7 @@ class Signature:
         for part in self.inputs:
             # Sixteenths are exact in every floating type, and every embedding has the index zero.
             levels = 16 if "float" in part.dtype else 2 if part.dtype == "uint8" else 1
-            values = generator.integers(levels, size=(size, *part.shape))
+            values: NDArray[Any] = generator.integers(levels, size=(size, *part.shape))
             if part.dtype == "bool":  # From crowded to nearly empty, since C skips what is not set.
                 values = (0.5 ** (1 + np.arange(size) % 6) > generator.random(values.shape).T).T
             values = np.moveaxis(values, 0, part.batch_axis).astype(np.float32, "C")

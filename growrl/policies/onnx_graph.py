@@ -51,7 +51,7 @@ def build_model(
     if first_action:
         best = writer.emit("ArgMax", outputs[0].name, axis=-1, keepdims=0)
         name = writer.emit("Add", best, [first_action], output="action")
-        axes = ["batch", *shapes[graph.outputs[0]][1:-1]]
+        axes: list[Any] = ["batch", *shapes[graph.outputs[0]][1:-1]]
         outputs.append(helper.make_tensor_value_info(name, TensorProto.INT64, axes))
     body = helper.make_graph(writer.nodes, "policy", inputs, outputs, writer.constants)
     opsets = [helper.make_opsetid("", _OPSET)]
@@ -129,6 +129,6 @@ class _Writer:
                 if "padding_mode" in given:
                     mode = PADDING_MODES[given["padding_mode"]]
                     x, padding = emit("Pad", x, [0, 0, *padding] * 2, mode=mode), [0] * len(padding)
-                geometry = {"strides": stride, "pads": padding * 2, "dilations": dilation}
+                geometry: Any = {"strides": stride, "pads": padding * 2, "dilations": dilation}
                 return emit("Conv", x, inputs[1], group=given.get("groups", 1), **geometry)
         return emit(_RENAMED.get(node.op, node.op.capitalize()), *inputs)

@@ -94,6 +94,7 @@ def _layers(
         if node.op == "tensor"
     }
     fixed = {*weights.buffers, *weights.tied, *weights.tied.values()}
+    names: list[tuple[Any, str | None]]
     for at, node in enumerate(graph.nodes):
         if node.op not in ("linear", "conv") or "groups" in node.attributes:
             continue

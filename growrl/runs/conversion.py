@@ -94,7 +94,8 @@ def _form(policy: PolicyFile, out: Path) -> _Form:
     if out.suffix.lower() == ".h":
         header = c_header(policy, out.stem)
         compiled = compile_header(header)
-        return _Form(lambda info: header.text(info).encode(), compiled and compiled.act, header)
+        in_c = compiled.act if compiled else None
+        return _Form(lambda info: header.text(info).encode(), in_c, header)
     if out.suffix.lower() == ".onnx":
         act = onnx_actor(onnx_bytes(policy), policy)
         return _Form(lambda info: onnx_bytes(replace(policy, info=info)), act)

@@ -17,8 +17,8 @@ from growrl.agents.names import Preprocessing, environment_id, short_name
 from growrl.agents.seeds import EpisodeSeeds, part_seed
 from growrl.errors import GrowrlError, within
 from growrl.files import PathLike, search_working_folder
-from growrl.options import MOST_EPISODES, Count, Options, capped
 from growrl.format.signature import take_apart
+from growrl.options import MOST_EPISODES, Count, Options, capped
 from growrl.runs.folder import policy_path
 from growrl.runs.settings import Settings
 from growrl.runtime import Policy, load_policy

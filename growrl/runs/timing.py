@@ -49,8 +49,9 @@ def time_policy(file: PolicyFile, path: Path) -> Timing:
         rows = (signature.rows(parts, row) for row in range(_RANDOM_OBSERVATIONS))
         observations = [put_together(signature.structure, row) for row in rows]
     runtime = statistics.median(seconds_each(policy.act, observations) for _ in range(_ROUNDS))
-    compiled = compile_header(header)
-    c = compiled and statistics.median(compiled.seconds_per_action(parts) for _ in range(_ROUNDS))
+    c = None
+    if compiled := compile_header(header):
+        c = statistics.median(compiled.seconds_per_action(parts) for _ in range(_ROUNDS))
     return Timing(runtime, c, header, len(observations), played)
 
 

@@ -1,10 +1,12 @@
 """`growrl export`, `inspect` and `play`, on a policy that really plays Breakout."""
 
 import re
+import runpy
 import shutil
 
 import gymnasium as gym
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -12,6 +14,7 @@ import growrl
 from growrl.cli import main
 from growrl.format.policy import read_policy
 from growrl.runs.scoring import evaluate
+from tests.policies.compiling import needs_compilers
 from tests.policies.helpers import FIXTURES, built_in
 from tests.surgery.zoo import ZOO
 
@@ -33,7 +36,8 @@ def row(table, label):
     return re.split(r"  +", re.search(rf"^{label}  +(.*)$", table, re.MULTILINE)[1])
 
 
-def test_export_scores_the_file_that_it_wrote(command, tmp_path):
+def test_export_scores_the_file_that_it_wrote(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("growrl.runs.conversion._ROUNDING_STATES", 1000)
     folder, out = tmp_path / "my rün", tmp_path / "small.safetensors"
     folder.mkdir()
     shutil.copy(POLICY, folder / "policy.safetensors")
@@ -55,6 +59,49 @@ def test_export_scores_onnx_in_onnxruntime(command, tmp_path):
     table = command("export", POLICY, "--out", tmp_path / "policy.onnx", "--episodes", 5)
     original, new = row(table, "test return")
     assert original == new and row(table, "dtype") == ["float32", "ONNX float32"]
+    names = [node.name for node in onnx.load(tmp_path / "policy.onnx").graph.node]
+    assert all(names) and len(set(names)) == len(names)
+
+
+@needs_compilers
+def test_export_plays_the_compiled_header_and_writes_its_return_into_it(command, tmp_path):
+    table = command("export", POLICY, "--out", tmp_path / "2 small.h", "--episodes", 5)
+    original, new = row(table, "test return")
+    assert original == new and "Call policy_2_small_act(observation)" in table
+    comment = (tmp_path / "2 small.h").read_text().partition("*/")[0]
+    for fact in ("MinAtar/Breakout-v0", "(10, 10, 4)", f"{new} over 5", row(table, "bytes")[1]):
+        assert fact in comment
+
+
+def test_without_a_compiler_the_header_is_written_without_a_return(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "none")
+    table = command("export", POLICY, "--out", tmp_path / "a.h", "--episodes", 2)
+    assert "Not scored: there is no C compiler" in table
+    assert "Test return  not recorded" in (tmp_path / "a.h").read_text()
+
+
+@needs_compilers
+def test_inspect_times_an_action(command, path, monkeypatch):
+    monkeypatch.setattr("growrl.runs.timing._OBSERVATIONS", 100)
+    growrl.export(built_in("mlp:4"), path)
+    for source, origin in ((POLICY, "that the policy met"), (path, "at random")):
+        table = command("inspect", source, "--time")
+        assert origin in row(table, "Timed on")[0]
+        assert all(
+            re.fullmatch(r"[\d.]+ us an action", row(table, f"In {x}")[0]) for x in ("numpy", "C")
+        )
+
+
+@pytest.mark.skipif(
+    not (shutil.which("arm-none-eabi-gcc") and shutil.which("qemu-system-arm")),
+    reason="needs the Debian packages that the example names",
+)
+def test_the_example_fits_a_cortex_m_and_acts_as_the_runtime_does(tmp_path, capsys):
+    folder = FIXTURES.parents[2] / "examples" / "cortex_m"
+    assert runpy.run_path(folder / "run.py")["main"](folder / "breakout.safetensors", tmp_path)
+    printed = capsys.readouterr().out
+    flash, ram = (int(re.sub(r"\D", "", row(printed, label)[0])) for label in ("Flash", "RAM"))
+    assert flash <= 8000 and ram <= 4000 and "1,000 of 1,000" in printed
 
 
 def test_export_says_when_it_cannot_score_and_keeps_no_stale_return(command, path, tmp_path):
@@ -64,7 +111,9 @@ def test_export_says_when_it_cannot_score_and_keeps_no_stale_return(command, pat
     assert read_policy(out).info == {"test": {"seed": 1}}
 
 
-@pytest.mark.parametrize(("name", "file"), [("export", "a.safetensors"), ("play", "a.gif")])
+@pytest.mark.parametrize(
+    ("name", "file"), [("export", "a.safetensors"), ("export", "a.h"), ("play", "a.gif")]
+)
 def test_nothing_is_overwritten_unasked(name, file, command, tmp_path):
     out = tmp_path / file
     out.write_bytes(b"mine")

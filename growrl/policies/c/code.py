@@ -61,9 +61,7 @@ class Code:
     def index(self, cells: Array, counters: Sequence[str]) -> str:
         """C for `cells[counters]`: arithmetic where the positions allow it, else a table."""
         first = int(cells.flat[0])
-        along = [
-            np.moveaxis(cells, a, 0)[:, *[0] * (cells.ndim - 1)] - first for a in range(cells.ndim)
-        ]
+        along = [line - first for line in lines_through_first(cells)]
         if not np.array_equal(cells, first + sum(np.ix_(*along))):
             in_order = np.arange(cells.size).reshape(cells.shape)
             return self.tables.position(cells, self.index(in_order, counters))
@@ -76,6 +74,11 @@ class Code:
             elif offsets.any():
                 terms.append(times(counter, int(offsets[1])))
         return plus(*terms, str(first))
+
+
+def lines_through_first(cells: Array) -> list[Array]:
+    """For each axis, the positions along it where all other indices are 0."""
+    return [np.moveaxis(cells, axis, -1)[(0,) * (cells.ndim - 1)] for axis in range(cells.ndim)]
 
 
 def times(term: str, factor: int) -> str:

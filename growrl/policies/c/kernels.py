@@ -90,8 +90,8 @@ class Body:
         with code.nest("i", counts[:-1]) as rest, code.loop("j", counts[-1], scope=True) as last:
             outer = [*rest, last]
             code.line(f"float total = {'0.0f' if is_sum else '-INFINITY'};")
-            with code.nest("k", terms) as inner:
-                term = value([*outer, *inner])
+            with code.nest("k", terms) as taps:
+                term = value([*outer, *taps])
                 code.line(f"total += {term};" if is_sum else f"total = $maximum({term}, total);")
             code.line(f"{target(outer)} = total;")
 
@@ -227,7 +227,7 @@ class _Events:
                 for start in sorted({*range(0, whole, 8), self._bits - 8}):
                     code.line(f"set |= $pack(first + {start}) << {start};")
             code.line(f"cells[{row}][{word}] = set;")
-        return 8 * height * words
+        return 8 * self._firsts.size
 
     def scatter(self, y: str, stage: Places) -> None:
         """Write the code that adds the weights of each set cell to the row `y` of places."""

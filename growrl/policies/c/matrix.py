@@ -14,7 +14,7 @@ _FEWEST_ZEROS = 1 / 3
 
 
 def is_sparse(weights: Array) -> bool:
-    return np.count_nonzero(weights) <= (1 - _FEWEST_ZEROS) * weights.size
+    return int(np.count_nonzero(weights)) <= (1 - _FEWEST_ZEROS) * weights.size
 
 
 def _as_words(present: Array) -> Array:

@@ -69,7 +69,7 @@ class Tables:
         """`numbers` in the type in which they would be stored."""
         with np.errstate(all="ignore"):
             numbers = numbers.astype(np.float32)
-            narrowed = [numbers.astype(np.int8), numbers.astype(np.float16)]
+            narrowed: list[Array] = [numbers.astype(np.int8), numbers.astype(np.float16)]
         if self._often and numbers.size <= _SMALL:
             del narrowed[1]
         fits = self.narrow and np.isfinite(numbers).all()

@@ -10,6 +10,7 @@ from growrl.errors import GrowrlError
 from growrl.format.checks import Shape
 from growrl.format.encoding import Array
 from growrl.format.graph import PADDING_MODES, Geometry, Node
+from growrl.policies.c.code import lines_through_first
 from growrl.policies.c.steps import Buffer, Map, Product, Scatter, Step, View
 from growrl.policies.c.tables import bytes_and_scales
 from growrl.runtime.lowering import Lowered
@@ -318,10 +319,8 @@ def _is_number(value: Value) -> bool:
 
 def _strides(cells: Array) -> list[float]:
     """How far apart neighbours are along each axis: infinitely far if there are none."""
-    firsts = (
-        np.moveaxis(cells, axis, 0)[:2, *[0] * (cells.ndim - 1)] for axis in range(cells.ndim)
-    )
-    return [abs(pair[1] - pair[0]) if len(pair) > 1 else math.inf for pair in firsts]
+    lines = lines_through_first(cells)
+    return [abs(line[1] - line[0]) if len(line) > 1 else math.inf for line in lines]
 
 
 def _axis_order(cells: Array) -> list[int]:
