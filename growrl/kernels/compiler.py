@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Primitive = Callable[..., Any]
 
 _SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 ).hexdigest()[:12]
 
 
@@ -31,6 +31,14 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+def sized(build: Callable[[int], Function], size: int) -> Function:
+    """The kernel that `build` makes for vectors of `size` floats."""
+    function = build(size)
+    # Cached code is linked by name, so two sizes must not share one.
+    function.__qualname__ += f"_{size}"
+    return kernel(function)
+
+
 def inlined(function: Function) -> Function:
     """Compile a function as part of its caller. With one caller, that halves its compile time."""
     return cast(Function, njit(inline="always")(function))
@@ -43,14 +51,14 @@ def entry(function: Function) -> Function:
 
 
 @functools.cache
-def routine(function: Callable[..., None]) -> Any:
-    """Compile a function of structs and integers now, for kernels to `call` at its `address`.
+def routine(function: Callable[..., None], *arguments: Any) -> Any:
+    """Compile a function of these numba types now, for kernels to `call` at its `address`.
 
-    Numba optimizes a kernel again inside each of its callers. A routine is compiled only once.
+    Numba optimizes a kernel again inside each of its callers. A routine is compiled only once, and
+    only if a network needs it.
     """
-    kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
-    signature = types.void(*(getattr(kind, "numba_type", types.int64) for kind in kinds))
-    return _cached(functools.partial(cfunc, signature, error_model="numpy"), function)
+    decorator = functools.partial(cfunc, types.void(*arguments), error_model="numpy")
+    return _cached(decorator, function)
 
 
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:

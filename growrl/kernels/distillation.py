@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from growrl.kernels.compiler import call, entry, inlined
-from growrl.kernels.inputs import gather_inputs
-from growrl.kernels.layout import ONLINE, Network
+from growrl.kernels.compiler import entry, inlined
+from growrl.kernels.layout import Network
+from growrl.kernels.passes import begin_learning, best_action, read, run
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import LANES, clear, exp, load, shift, store
 
@@ -39,15 +39,17 @@ def train(
     `data` has each state's frame, its teacher's probabilities, and the target for its mean output.
     """
     net, (frames, policy, levels) = _network(address), data
-    head, actions, size = net.layers[net.depth - 1], net.actions, batches.shape[1]
+    head, actions, size = net.values, net.values.units, batches.shape[1]
     for step in range(len(rates)):
         rows = batches[step]
-        gather_inputs(net, frames, rows)
-        call(net.forward, (net, ONLINE, size))
+        for index in range(net.tensor_count):
+            net.tensors[index].rate = rates[step]
+        read(net, frames, rows)
+        begin_learning(net)
         for sample in range(size):
-            outputs = shift(head.output.values, sample * head.width)
-            errors = shift(head.output.errors, sample * head.width)
-            _cross_entropy(outputs, net.chosen[sample], policy[rows[sample]], errors)
+            outputs = shift(head.values, sample * head.stride)
+            errors = shift(head.errors, sample * head.stride)
+            _cross_entropy(outputs, best_action(head, sample), policy[rows[sample]], errors)
             pull = 0.0
             for action in range(actions):
                 pull += outputs[action]
@@ -56,6 +58,4 @@ def train(
             for action in range(actions):
                 errors[action] = (errors[action] + pull) * (1 / size)
             clear(shift(errors, actions), head.lanes - actions)
-        for index in range(net.tensor_count):
-            net.tensors[index].rate = rates[step]
-        call(net.descend, (net,))
+        run(net.backward, net.online)

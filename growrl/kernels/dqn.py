@@ -1,17 +1,15 @@
 """What the fused learner calls: acting, one Q-learning update, and the upkeep between updates."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from growrl.kernels.compiler import call, entry
-from growrl.kernels.inputs import gather_inputs
-from growrl.kernels.layout import ONLINE, TARGET, Network, Tensor
+from growrl.kernels.compiler import entry
+from growrl.kernels.layout import Network
 from growrl.kernels.optimizers import NEGLIGIBLE, settle
-from growrl.kernels.vectors import LANES, clear, flushed, fma, load, load_word, store
+from growrl.kernels.passes import begin_learning, best_action, read, run
+from growrl.kernels.vectors import LANES, flushed, fma, load, load_word, store
 
-_network, _tensor = Network.at, Tensor.at
+_network = Network.at
 _LOW_BITS = 0x0101010101010101
 _GATHER_BITS = 0x0102040810204080  # a product with it has bit 0 of each byte in its top byte
 
@@ -20,46 +18,65 @@ _GATHER_BITS = 0x0102040810204080  # a product with it has bit 0 of each byte in
 def act(address: int) -> int:
     """The greedy action for `staged` or, if observations are numbers, the first of `inputs`."""
     net = _network(address)
-    if net.boolean:
+    if not net.observations.stride:
         staged, inputs = net.staged, net.inputs
-        for octet in range((net.cells + 7) >> 3):
+        for octet in range((net.observations.units + 7) >> 3):
             inputs[octet] = ((load_word(staged, 8 * octet) & _LOW_BITS) * _GATHER_BITS) >> 56
-    call(net.forward, (net, ONLINE, 1))
-    action: int = net.chosen[0]
-    return action
+    net.observations.count[0] = 1
+    run(net.read, net.online)
+    run(net.forward, net.online)
+    return best_action(net.values, 0)
 
 
 @entry
-def update(
-    address: int, frames: NDArray[np.uint8], batch: Any, double_q: bool, huber: bool
-) -> tuple[float, NDArray[np.float32]]:
-    """One optimizer step on a batch of `Transitions`. Returns the loss and the errors before it."""
-    net, (starts, ends, actions, returns, discounts, weights) = _network(address), batch
-    head, size = net.layers[net.depth - 1].output, len(starts)
-    chosen, errors = np.empty(size, np.int64), np.empty(size, np.float32)
-
-    gather_inputs(net, frames, ends)
-    call(net.forward, (net, ONLINE if double_q else TARGET, size))
-    for sample in range(size):
-        chosen[sample] = net.chosen[sample]
+def goals(
+    address: int,
+    frames: NDArray[np.uint8],
+    slots: NDArray[np.int64],
+    returns: NDArray[np.float32],
+    discounts: NDArray[np.float32],
+    double_q: bool,
+) -> NDArray[np.float32]:
+    """`returns` + `discounts` * the target network's value of the best action in `slots`."""
+    net = _network(address)
+    head, chosen = net.values, np.empty(len(slots), np.int64)
+    read(net, frames, slots)
+    run(net.forward, net.online if double_q else net.target)
+    for sample in range(len(slots)):
+        chosen[sample] = best_action(head, sample)
     if double_q:
-        call(net.forward, (net, TARGET, 0))
-    for sample in range(size):
+        run(net.forward, net.target)
+    values = np.empty(len(slots), np.float32)
+    for sample in range(len(slots)):
         best = head.values[sample * head.stride + chosen[sample]]
-        errors[sample] = -(returns[sample] + discounts[sample] * best)
+        values[sample] = returns[sample] + discounts[sample] * best
+    return values
 
-    gather_inputs(net, frames, starts)
-    call(net.forward, (net, ONLINE, size))
-    clear(head.errors, size * head.stride)
-    loss = 0.0
+
+@entry
+def learn(
+    address: int,
+    frames: NDArray[np.uint8],
+    slots: NDArray[np.int64],
+    actions: NDArray[np.int64],
+    goals: NDArray[np.float32],
+    weights: NDArray[np.float32],
+    huber: bool,
+) -> tuple[float, NDArray[np.float32]]:
+    """Step the values of `actions` towards `goals`. Returns the loss and the errors before it."""
+    net = _network(address)
+    head, size, loss = net.values, len(slots), 0.0
+    errors = np.empty(size, np.float32)
+    read(net, frames, slots)
+    begin_learning(net)
     for sample in range(size):
         at = sample * head.stride + actions[sample]
-        errors[sample] += head.values[at]
+        errors[sample] = head.values[at] - goals[sample]
         error = float(errors[sample])
         slope = max(-1.0, min(1.0, error)) if huber else 2 * error
         loss += weights[sample] * slope * (error - slope / 2 if huber else error / 2)
         head.errors[at] = weights[sample] * slope / size
-    call(net.descend, (net,))
+    run(net.backward, net.online)
     return loss / size, errors
 
 
@@ -74,9 +91,11 @@ def blend_target(address: int, tau: float) -> None:
 
 
 @entry
-def settle_moments(address: int, rows: int) -> None:
-    """Bring the moments of a tensor of `rows` rows up to date."""
-    tensor = _tensor(address)
-    for row in range(rows):
-        if tensor.owed[row] > 0:
-            settle(tensor, row)
+def settle_moments(address: int) -> None:
+    """Bring all moments up to date."""
+    net = _network(address)
+    for index in range(net.tensor_count):
+        tensor = net.tensors[index]
+        for row in range(tensor.rows):
+            if tensor.owed[row] > 0:
+                settle(tensor, row)

@@ -1,46 +1,42 @@
 """The records that describe a network to the kernels.
 
-Every layer multiplies rows by a matrix. A convolution's rows are the distinct patches of the batch,
-and the other layers' rows are the samples. A layer's parameters are one matrix: a row for each
-input, then the biases, the gates, and a row of links for each dendrite but the last. Its columns
-are segments: the layer's own outputs, then each dendrite's, each padded with zeros to whole
-vectors.
+A network is a list of layers, each of which fills `Rows` of its own from those of earlier layers.
+A row is a sample or, after the convolution, one of the batch's distinct patches.
 """
 
 from typing import Annotated, Any
 
 from growrl.kernels.structs import Bytes, Floats, Indices, Ints, Struct
 
-ACTIVATIONS = ("sigmoid", "tanh", "relu", "softsign")
-SIGMOID, TANH, RELU, SOFTSIGN = range(4)
 RMSPROP, CENTRED_RMSPROP, ADAM = range(3)
-ONLINE, TARGET = range(2)
-WEIGHT, BIAS, GATE, LINKS = range(4)
-KERNEL = 3  # the side of a patch
-MAX_PLANES = 32 // KERNEL  # a line of a patch is 32 bits at most
-QUAD = 4  # positions whose products are added to the samples' sums together
 
 
 class Rows(Struct):
-    """Activations. A value whose bit is not set is zero, and needs no gradient."""
+    """Activations. The padding after each row's `units` is zero, in values and errors alike."""
 
-    count: Ints  # one number, shared by all layers that have the same rows
+    count: Ints  # one number, shared by all that have the same rows
+    units: int
+    span: int  # of the tiles that cover a row
+    lanes: int  # units, padded to whole tiles
+    stride: int  # 0 if one row stands for all, as a parameter's does
     values: Floats  # (rows, stride)
-    errors: Floats  # (rows, stride): the loss's gradient
-    stride: int  # 0 for boolean inputs, whose values are one row of ones
-    bits: Ints  # (rows, words)
+    errors: Floats  # the loss's gradient, which each reader adds to
+    learns: int  # whether anything that trains has a part in the values
+    sparse: int  # whether a value of zero needs no gradient, as after a ReLU
+    bits: Ints  # (rows, words): the values that a product cannot skip
     words: int
 
 
 class Tensor(Struct):
-    """One torch parameter, as a block of its layer's matrix, and its optimizer."""
+    """One torch parameter, as rows of `lanes` numbers, and its optimizer."""
 
     trains: int
-    weights: Floats
+    offset: int  # in the online and in the target parameters
+    rows: int
+    lanes: int
+    weights: Floats  # the online ones
     means: Floats  # first moments, laid out like the weights
     squares: Floats  # second moments
-    stride: int
-    lanes: int  # padded outputs
     movable: Bytes  # a bit for each weight, laid out like them; null if all move
     owed: Indices  # for each row, the decays of its moments that are put off
     method: int
@@ -50,83 +46,44 @@ class Tensor(Struct):
     square_decay: float
     epsilon: float
     weight_decay: float  # decoupled, as in AdamW
-    descent: float  # this step is weight * shrink + descent * direction / (root + offset)
-    offset: float
+    descent: float  # this step is weight * shrink + descent * direction / (root + floor)
+    floor: float
     shrink: float
 
 
 class Layer(Struct):
-    """At each of `positions`, a block of `inputs` matrix rows applies to rows of `source`.
+    """What every type of layer has. A type adds its own fields, and two functions.
 
-    Only the layer after the convolutions has several positions. There, the samples that show the
-    same patch at a position form a group, which is multiplied once.
+    `forward(layer, parameters)` fills `output.values`. `backward(layer, parameters)` adds to the
+    errors of what the layer reads, and takes the optimizer's step on what it owns.
     """
 
     source: Rows
     output: Rows
-    offset: int  # of the matrix, in the network's parameters
-    inputs: int
-    positions: int
-    lanes: int
-    width: int  # lanes * (1 + dendrites)
-    dendrites: int
-    activations: Ints  # (dendrites,)
-    real: Ints  # a bit for each output that is no padding
-    rectified: int
-    narrow: int  # the number of outputs if `growrl.kernels.narrow` computes them, else 0
-    transposed: Floats  # scratch for that: (narrow, source.stride)
-    grouped: int
-    capacity: int
-    groups: Ints  # (positions,): how many
-    picks: Indices  # (positions, capacity): each group's row of `source`
-    members: Indices  # (positions, capacity): where in `pooled` each sample's product is
-    run_counts: Ints  # (positions,). A run is the part of a group in one block of samples.
-    runs: Ints  # (positions, capacity): the block's first sample, above a bit for each member
-    run_groups: Indices  # (positions, capacity)
-    tensors: Annotated[Any, Tensor]  # (4 kinds, 1 + dendrites)
-    propagates: int  # whether a layer below trains
-    pooled: Floats  # scratch: a row for each group of QUAD positions, and a last one of zeros
-    gradients: Floats  # scratch: (CHUNK or dendrites, width)
-    columns: Ints  # scratch: (words of groups, CHUNK)
 
 
-class Patches(Struct):
-    """The hash table that finds a batch's distinct patches."""
+class Pass(Struct):
+    """Functions of layers, to be called in turn."""
 
-    height: int
-    width: int
-    planes: int
-    frames: Bytes  # (capacity, frame_bytes): the batch, as bits
-    frame_bytes: int
-    table: Indices  # 1 + the row of the patch that hashes here, or 0
-    table_bits: int
-    places: Indices  # each row's place in the table
-    seen: Indices  # for each row, where it was last seen: position * capacity + group
-    span: int  # 32-bit words in a frame, and one more
-    words: Indices  # scratch: (blocks, span, BLOCK)
-    lines: Indices  # scratch: (blocks, height, BLOCK)
-    grouped: Layer
+    length: int
+    routines: Ints
+    layers: Annotated[Any, Layer]
 
 
 class Network(Struct):
-    forward: int  # the addresses of the two passes' routines
-    descend: int
-    layers: Annotated[Any, Layer]
-    depth: int
-    actions: int
-    capacity: int  # samples in one pass
-    samples: Ints  # one number: samples in this pass
+    read: Pass  # from the observations to what no parameter changes, such as the patches
+    forward: Pass
+    backward: Pass
     online: Floats
     target: Floats  # the same array as `online` if there is no target network
     size: int  # of each
     tensors: Annotated[Any, Tensor]  # all that train
     tensor_count: int
-    convolutional: int
-    patches: Patches
-    boolean: int
-    cells: int  # in an observation
-    inputs: Bytes  # (capacity, input_bytes): where a batch's observations go
-    input_bytes: int
+    learning: Annotated[Any, Rows]  # all that have errors
+    learning_count: int
+    observations: Rows  # booleans are its bits, and its values one row of ones
     octets: int  # whether stored observations are uint8 numbers
-    staged: Bytes  # (cells,): one boolean observation from Python, a byte each
-    chosen: Ints  # (capacity,): greedy actions
+    inputs: Bytes  # (samples, input_bytes): where in `observations` a stored one goes
+    input_bytes: int
+    staged: Bytes  # (units,): one boolean observation from Python, a byte each
+    values: Rows  # of the actions

@@ -8,8 +8,8 @@ whenever it is done.
 import math
 from collections.abc import Callable
 
-from growrl.kernels.compiler import inlined, kernel
-from growrl.kernels.layout import ADAM, CENTRED_RMSPROP, RMSPROP, Network, Tensor
+from growrl.kernels.compiler import inlined, kernel, sized
+from growrl.kernels.layout import ADAM, CENTRED_RMSPROP, RMSPROP, Tensor
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import (
     LANES,
@@ -31,38 +31,38 @@ from growrl.kernels.vectors import (
 NEGLIGIBLE = 1e-18
 _TRACE = 1e-32
 _MOST_OWED = 32
+EVERY_ROW = -1  # as bits
 MOVING = -1  # in `Tensor.owed`: momentum or weight decay may still move this row
 
 
 @inlined
-def begin_step(net: Network) -> None:
-    """Count a step for every tensor that trains."""
-    for index in range(net.tensor_count):
-        tensor = net.tensors[index]
-        tensor.steps += 1
-        mean_share = root_share = 1.0
-        if tensor.method == ADAM:
-            mean_share = 1 - tensor.mean_decay ** float(tensor.steps)
-            root_share = math.sqrt(1 - tensor.square_decay ** float(tensor.steps))
-        tensor.descent = -tensor.rate * root_share / mean_share
-        tensor.offset = tensor.epsilon * root_share
-        tensor.shrink = 1 - tensor.rate * tensor.weight_decay
+def begin_step(tensor: Tensor) -> None:
+    tensor.steps += 1
+    mean_share = root_share = 1.0
+    if tensor.method == ADAM:
+        mean_share = 1 - tensor.mean_decay ** float(tensor.steps)
+        root_share = math.sqrt(1 - tensor.square_decay ** float(tensor.steps))
+    tensor.descent = -tensor.rate * root_share / mean_share
+    tensor.floor = tensor.epsilon * root_share
+    tensor.shrink = 1 - tensor.rate * tensor.weight_decay
 
 
-@kernel
-def settle(tensor: Tensor, row: int) -> None:
-    """Apply the decays that `row` is owed."""
-    means, squares, movable = tensor.means, tensor.squares, tensor.movable
-    mean_decay, square_decay = splat(tensor.mean_decay), splat(tensor.square_decay)
-    start, has_means = row * tensor.stride, tensor.method == CENTRED_RMSPROP
-    for at in range(start, start + tensor.lanes, LANES):
-        mean, square = load(means, at if has_means else 0), load(squares, at)
-        for _ in range(tensor.owed[row]):
-            mean, square = mean * mean_decay, fma(square_decay, square, _TRACE)
-        store_where(movable, squares, at, square)
-        if has_means:
-            store_where(movable, means, at, flushed(mean, NEGLIGIBLE))
-    tensor.owed[row] = 0
+def _decaying(size: int) -> Callable[..., None]:
+    load, _ = tile(size)
+
+    def decay(tensor: Tensor, start: int, end: int, times: int) -> None:
+        means, squares, movable = tensor.means, tensor.squares, tensor.movable
+        mean_decay, square_decay = tensor.mean_decay, tensor.square_decay
+        has_means = tensor.method == CENTRED_RMSPROP
+        for at in range(start, end, size):
+            mean, square = load(means, at if has_means else 0), load(squares, at)
+            for _ in range(times):
+                mean, square = mean * mean_decay, fma(square_decay, square, _TRACE)
+            store_where(movable, squares, at, square)
+            if has_means:
+                store_where(movable, means, at, flushed(mean, NEGLIGIBLE))
+
+    return decay
 
 
 def _moving(size: int) -> Callable[..., None]:
@@ -73,7 +73,7 @@ def _moving(size: int) -> Callable[..., None]:
         weights, means, squares = tensor.weights, tensor.means, tensor.squares
         method, movable = tensor.method, tensor.movable
         mean_decay, square_decay = tensor.mean_decay, tensor.square_decay
-        descent, offset, shrink = tensor.descent, tensor.offset, tensor.shrink
+        descent, floor, shrink = tensor.descent, tensor.floor, tensor.shrink
         for at in range(start, end, size):
             gradient = direction = load(gradients, at)
             gain = fma(gradient, gradient * (1 - square_decay), _TRACE)
@@ -87,15 +87,27 @@ def _moving(size: int) -> Callable[..., None]:
                     direction = mean
                 else:
                     variance = at_least(variance - mean * mean, _TRACE)
-            change = direction / fma(variance, inverse_sqrt(variance), offset)
+            change = direction / fma(variance, inverse_sqrt(variance), floor)
             store_where(movable, weights, at, fma(descent, change, load(weights, at) * shrink))
 
-    return kernel(move)
+    return move
 
 
 # One vector's update is a long chain of dependent operations. Four at once keep the core busy.
 _WIDE = 4 * LANES
-_move_wide, _move_narrow = _moving(_WIDE), _moving(LANES)
+_move_wide, _move_narrow = sized(_moving, _WIDE), sized(_moving, LANES)
+_decay_wide, _decay_narrow = sized(_decaying, _WIDE), sized(_decaying, LANES)
+
+
+@kernel
+def settle(tensor: Tensor, row: int) -> None:
+    """Apply the decays that `row` is owed."""
+    start, end = row * tensor.lanes, (row + 1) * tensor.lanes
+    if tensor.lanes & _WIDE - 1:
+        _decay_narrow(tensor, start, end, tensor.owed[row])
+    else:
+        _decay_wide(tensor, start, end, tensor.owed[row])
+    tensor.owed[row] = 0
 
 
 @inlined
@@ -104,17 +116,15 @@ def _still_moving(tensor: Tensor, row: int) -> bool:
     momentum = splat(tensor.weight_decay)
     if tensor.method == ADAM:
         for column in range(0, tensor.lanes, LANES):
-            momentum = momentum + absolute(load(tensor.means, row * tensor.stride + column))
+            momentum = momentum + absolute(load(tensor.means, row * tensor.lanes + column))
     return bool(positive(momentum))
 
 
 @kernel
 def step(tensor: Tensor, first: int, count: int, gradients: Floats, nonzero: int) -> None:
     """Update `count` rows from row `first` on. Bit i of `nonzero` is 0 if gradient row i is."""
-    if not tensor.trains:
-        return
-    owed, stride, lanes = tensor.owed, tensor.stride, tensor.lanes
-    gradients = shift(gradients, -first * stride)
+    owed, lanes = tensor.owed, tensor.lanes
+    gradients = shift(gradients, -first * lanes)
     start = end = 0  # adjacent rows, not yet updated
     for row in range(first, first + count + 1):
         if row < first + count:
@@ -127,7 +137,7 @@ def step(tensor: Tensor, first: int, count: int, gradients: Floats, nonzero: int
                 if owed[row] == _MOST_OWED:
                     settle(tensor, row)
                 continue
-            if row * stride == end:
+            if row * lanes == end:
                 end += lanes
                 continue
         middle = start + (end - start & -_WIDE)
@@ -135,4 +145,4 @@ def step(tensor: Tensor, first: int, count: int, gradients: Floats, nonzero: int
             _move_wide(tensor, start, middle, gradients)
         if middle < end:
             _move_narrow(tensor, middle, end, gradients)
-        start, end = row * stride, row * stride + lanes
+        start, end = row * lanes, row * lanes + lanes

@@ -4,7 +4,7 @@ A kernel gets one address and finds every array behind it. So a call costs no un
 reference counting, and no shape is part of a type: one compilation serves all networks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 import numpy as np
@@ -18,7 +18,7 @@ from numba.extending import (
 )
 from numpy.typing import DTypeLike, NDArray
 
-from growrl.kernels.compiler import Primitive, primitive, represent
+from growrl.kernels.compiler import Primitive, primitive, represent, routine
 
 _CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -69,6 +69,8 @@ class Struct:
 
     def __init_subclass__(cls) -> None:
         fields = {name: _numba_type(kind) for name, kind in cls.__annotations__.items()}
+        if hasattr(cls, "numba_type"):  # a struct begins with the fields of the one that it extends
+            fields = cls.numba_type.fields | fields
         cls.numba_type = _StructType(cls.__name__, fields)
         cls._layout = np.dtype(
             [(name, "f8" if kind == types.float64 else "i8") for name, kind in fields.items()]
@@ -102,6 +104,13 @@ class Struct:
 
     def __reduce__(self) -> Any:
         raise TypeError("A struct holds addresses, so it cannot be copied.")
+
+
+def address_of(function: Callable[..., None]) -> int:
+    """Where kernels can `call` a function whose arguments are annotated as fields are."""
+    kinds = (kind for name, kind in function.__annotations__.items() if name != "return")
+    address: int = routine(function, *map(_numba_type, kinds)).address
+    return address
 
 
 represent(_StructType, lambda struct: _BYTE_POINTER)

@@ -4,9 +4,10 @@ They are generic LLVM IR, which LLVM maps to whatever instructions the processor
 vector of several registers. Wherever a vector is expected beside another, a number will do.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import lower_builtin, type_callable
 
-from growrl.kernels.compiler import Primitive, inlined, kernel, primitive, represent
+from growrl.kernels.compiler import Primitive, inlined, kernel, primitive, represent, sized
 
 _FEATURES = vars(config).get("CPU_FEATURES")
 if _FEATURES is None:
@@ -22,22 +23,22 @@ if _FEATURES is None:
 # Floats in a vector. Numba keys its cache by the same features, so each processor gets its own.
 LANES = 16 if "+avx512f" in _FEATURES else 8
 WORD = 64  # bits in one word of a bit set
-BLOCK = 32  # samples whose patches are compared at once
-CHUNK = 16  # columns of a bit matrix that `transposed` takes at once
+BLOCK = 32  # samples that are cut into patches, or transposed, together
+CACHE_LINE = 16  # floats
+SQUARE = 8  # the side of what `transpose_square` takes
+SPANS = (LANES, 2 * LANES, 4 * LANES, 8 * LANES)  # of tiles
 
 _FLOAT, _BIT, _I32, _I64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
 _BLOCK = ir.VectorType(_I32, BLOCK)
 
 
 class _Vector(types.Type):
-    def __init__(self, count: int, item: str = "float32") -> None:
-        self.count, self.item = count, item
-        super().__init__(f"growrl.{item}x{count}")
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"growrl.float32x{count}")
 
 
-represent(
-    _Vector, lambda kind: ir.VectorType(_FLOAT if kind.item == "float32" else _I64, kind.count)
-)
+represent(_Vector, lambda kind: ir.VectorType(_FLOAT, kind.count))
 
 
 def _spread(builder: Any, value: Any, kind: Any) -> Any:
@@ -99,26 +100,43 @@ def tile(size: int) -> tuple[Primitive, Primitive]:
 
 
 load, splat = tile(LANES)
+load_eight, _ = tile(SQUARE)
 
 
-def tiled(build: Callable[[int], Callable[..., None]]) -> Callable[..., None]:
-    """A kernel `(width, arguments)` that covers `width` floats with the widest tiles that fit.
+def by_span(build: Callable[[int], Callable[..., None]]) -> Callable[..., None]:
+    """A kernel `(span, arguments)` that calls `build(span)(*arguments)`, for any of `SPANS`."""
+    one, two, four, eight = (sized(build, span) for span in SPANS)
 
-    `build(size)` makes the function `(column, *arguments)` that handles one tile.
-    """
-    eight, four, two, one = (kernel(build(count * LANES)) for count in (8, 4, 2, 1))
+    def choose(span: int, arguments: tuple[Any, ...]) -> None:
+        if span == 8 * LANES:
+            eight(*arguments)
+        elif span == 4 * LANES:
+            four(*arguments)
+        elif span == 2 * LANES:
+            two(*arguments)
+        else:
+            one(*arguments)
 
-    def cover(width: int, arguments: tuple[Any, ...]) -> None:
-        for column in range(0, width - 8 * LANES + 1, 8 * LANES):
-            eight(column, *arguments)
-        if width & 4 * LANES:
-            four(width & -8 * LANES, *arguments)
-        if width & 2 * LANES:
-            two(width & -4 * LANES, *arguments)
-        if width & LANES:
-            one(width - LANES, *arguments)
+    return kernel(choose)
 
-    return inlined(cover)
+
+@primitive(0)
+def load_like(builder: Any, vector: Any, pointer: Any, index: Any) -> Any:
+    """As many floats as `vector` has."""
+    return builder.load(_place(builder, pointer, index, vector.type), align=4)
+
+
+@primitive(types.void)
+def _prefetch_line(builder: Any, pointer: Any, index: Any) -> None:
+    place = _place(builder, pointer, index, ir.IntType(8))
+    _call(builder, "prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
+
+
+@inlined
+def prefetch(pointer: Any, index: int, floats: int) -> None:
+    """Ask for these floats to be brought into the cache. They need not exist."""
+    for at in range(0, floats, CACHE_LINE):
+        _prefetch_line(pointer, index + at)
 
 
 @primitive(types.void)
@@ -143,26 +161,48 @@ def fma(builder: Any, factor: Any, vector: Any, addend: Any) -> Any:
     return _math(builder, "fmuladd", factor, vector, addend)
 
 
-def _add_up(builder: Any, vector: Any) -> Any:
+@primitive(types.float32)
+def add_up(builder: Any, vector: Any) -> Any:
     name = f"vector.reduce.fadd.v{LANES}f32"
     return _call(builder, name, _FLOAT, _FLOAT(-0.0), vector, flags=("reassoc",))
 
 
-add_up = primitive(types.float32)(_add_up)
+def _shuffled(builder: Any, left: Any, right: Any, lanes: Iterable[int]) -> Any:
+    picks = list(lanes)
+    return builder.shuffle_vector(left, right, ir.VectorType(_I32, len(picks))(picks))
 
 
-@primitive(types.float32)
-def dot(builder: Any, left: Any, right: Any) -> Any:
-    sums: list[Any] = []
-    for start in range(0, left.type.count, LANES):
-        lanes = ir.VectorType(_I32, LANES)(list(range(start, start + LANES)))
-        pair = [builder.shuffle_vector(side, side, lanes) for side in (left, right)]
+@primitive(2)
+def partial_dot(builder: Any, left: Any, right: Any, sums: Any) -> Any:
+    """`sums`, a vector of SQUARE, plus the products. Adding its lanes up can wait."""
+    chains = [sums]
+    for start in range(0, left.type.count, SQUARE):
+        pair = [
+            _shuffled(builder, side, side, range(start, start + SQUARE)) for side in (left, right)
+        ]
         # Two chains of additions hide each other's latency.
-        chained = len(sums) == 2
-        sums.append(
-            _math(builder, "fmuladd", *pair, sums.pop(0)) if chained else builder.fmul(*pair)
+        second = start == SQUARE and left.type.count > 2 * SQUARE
+        chains.append(
+            builder.fmul(*pair) if second else _math(builder, "fmuladd", *pair, chains.pop(0))
         )
-    return _add_up(builder, builder.fadd(*sums) if len(sums) == 2 else sums[0])
+    return functools.reduce(builder.fadd, chains)
+
+
+@primitive(_Vector(SQUARE))
+def add_up_each(builder: Any, pointer: Any, index: Any) -> Any:
+    """The sums of SQUARE vectors of SQUARE, which are left zero."""
+    kind = ir.VectorType(_FLOAT, SQUARE)
+    starts = (builder.add(index, _I64(row * SQUARE)) for row in range(SQUARE))
+    places = [_place(builder, pointer, start, kind) for start in starts]
+    vectors = [builder.load(place, align=4) for place in places]
+    for place in places:
+        builder.store(kind(None), place, align=4)
+    # Shuffles within each half of a vector are the quick ones.
+    within = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
+    for picks in within, within, ((0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)):
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [builder.fadd(*(_shuffled(builder, *pair, p) for p in picks)) for pair in pairs]
+    return vectors[0]
 
 
 def _bounded(builder: Any, comparison: str, vector: Any, bound: Any) -> Any:
@@ -218,8 +258,7 @@ def flushed(builder: Any, vector: Any, limit: Any) -> Any:
 @primitive(types.int64)
 def positive(builder: Any, vector: Any) -> Any:
     """A bit for each lane that is above zero or NaN."""
-    lanes = builder.fcmp_unordered(">", vector, vector.type(None))
-    return builder.zext(builder.bitcast(lanes, ir.IntType(LANES)), _I64)
+    return _as_bits(builder, builder.fcmp_unordered(">", vector, vector.type(None)))
 
 
 def _lanes(builder: Any, bits: Any, count: int) -> Any:
@@ -231,21 +270,11 @@ def where(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
     return builder.select(_lanes(builder, bits, LANES), *_alike(builder, chosen, other))
 
 
-def _lane_bits(builder: Any, pointer: Any, index: Any, count: int = LANES) -> Any:
-    octets = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    return _place(builder, octets, builder.lshr(index, _I64(3)), ir.IntType(count))
-
-
 @primitive(types.int64)
-def load_bits(builder: Any, pointer: Any, index: Any) -> Any:
-    """The LANES bits of a bit set from `index`, a multiple of LANES."""
-    return builder.zext(builder.load(_lane_bits(builder, pointer, index), align=1), _I64)
-
-
-@primitive(types.void)
-def store_bits(builder: Any, pointer: Any, index: Any, bits: Any) -> None:
-    place = _lane_bits(builder, pointer, index)
-    builder.store(builder.trunc(bits, ir.IntType(LANES)), place, align=1)
+def first_lanes(builder: Any, count: Any) -> Any:
+    """The bits of a vector's first `count` lanes, or of all."""
+    count = _call(builder, "smin.i64", _I64, count, _I64(LANES))
+    return builder.sub(builder.shl(_I64(1), count), _I64(1))
 
 
 @primitive(types.void)
@@ -256,15 +285,17 @@ def store_where(builder: Any, bit_set: Any, pointer: Any, index: Any, vector: An
         with everywhere:
             builder.store(vector, place, align=4)
         with somewhere:
-            bits = builder.load(_lane_bits(builder, bit_set, index, count), align=1)
+            octet = builder.lshr(index, _I64(3))
+            bits = builder.load(_place(builder, bit_set, octet, ir.IntType(count)), align=1)
             old = builder.load(place, align=4)
             builder.store(builder.select(_lanes(builder, bits, count), vector, old), place, align=4)
 
 
 @primitive(types.int32)
 def load_half_word(builder: Any, pointer: Any, index: Any) -> Any:
-    """Four aligned bytes. Atomic only to keep LLVM from making slow gathers of a loop of them."""
-    return builder.load_atomic(_place(builder, pointer, index, _I32), "monotonic", 4)
+    """32 bits of a bit set. Atomic only to keep LLVM from making slow gathers in a loop."""
+    place = builder.gep(builder.bitcast(pointer, _I32.as_pointer()), [index])
+    return builder.load_atomic(place, "monotonic", 4)
 
 
 @primitive(types.int64)
@@ -285,16 +316,26 @@ def shift_right(builder: Any, bits: Any, places: Any) -> Any:
     return builder.lshr(bits, places)
 
 
-@primitive(_Vector(CHUNK, "int64"))
-def no_columns(builder: Any) -> Any:
-    return ir.VectorType(_I64, CHUNK)(None)
+@primitive(types.void)
+def transpose_square(builder: Any, written: Any, step: Any, read: Any, stride: Any) -> None:
+    """Transpose SQUARE rows of SQUARE floats, which lie `stride` apart, to rows `step` apart."""
 
+    def shuffled(left: Any, right: Any, *lanes: int) -> Any:
+        return _shuffled(builder, left, right, lanes)
 
-@primitive(0)
-def transposed(builder: Any, columns: Any, row: Any, bits: Any) -> Any:
-    """Set bit `row` in each of the CHUNK `columns` whose own bit is set in `bits`."""
-    marked = builder.or_(columns, _spread(builder, builder.shl(_I64(1), row), columns.type))
-    return builder.select(_lanes(builder, bits, CHUNK), marked, columns)
+    def four(row: int, column: int) -> Any:
+        index = builder.add(builder.mul(stride, _I64(row)), _I64(column))
+        return builder.load(_place(builder, read, index, ir.VectorType(_FLOAT, 4)), align=4)
+
+    # Each half of a vector holds a square of four. Shuffles within the halves are the quick ones.
+    for column in 0, 4:
+        a, b, c, d = (shuffled(four(r, column), four(r + 4, column), *range(8)) for r in range(4))
+        for pair, picks in enumerate(((0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15))):
+            upper, lower = shuffled(a, b, *picks), shuffled(c, d, *picks)
+            for odd, pairs in enumerate(((0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15))):
+                row, index = shuffled(upper, lower, *pairs), _I64(column + 2 * pair + odd)
+                place = _place(builder, written, builder.mul(step, index), row.type)
+                builder.store(row, place, align=4)
 
 
 def _block(builder: Any, pointer: Any, index: Any) -> Any:
@@ -312,17 +353,29 @@ def cut_lines(builder: Any, lines: Any, words: Any, start: Any, size: Any) -> No
     builder.store(bits, _place(builder, lines, _I64(0), _BLOCK), align=4)
 
 
+def _as_bits(builder: Any, truths: Any) -> Any:
+    return builder.zext(builder.bitcast(truths, ir.IntType(truths.type.count)), _I64)
+
+
 @primitive(types.int64)
-def equal_to(builder: Any, block: Any, index: Any) -> Any:
-    """A bit for each of BLOCK numbers that equals the one at `index`."""
-    one = _spread(builder, builder.load(builder.gep(block, [index])), _BLOCK)
-    same = builder.icmp_signed("==", _block(builder, block, _I64(0)), one)
-    return builder.zext(builder.bitcast(same, ir.IntType(BLOCK)), _I64)
+def nonzero_among(builder: Any, first: Any, second: Any, third: Any) -> Any:
+    """A bit for each of BLOCK places at which any of the three has a number other than zero."""
+    blocks = (_block(builder, pointer, _I64(0)) for pointer in (first, second, third))
+    return _as_bits(
+        builder, builder.icmp_signed("!=", functools.reduce(builder.or_, blocks), _BLOCK(None))
+    )
 
 
-@primitive(types.void)
-def fill(builder: Any, block: Any, bits: Any, number: Any) -> None:
-    """Set those of BLOCK numbers whose bit is set."""
-    new = _spread(builder, builder.trunc(number, _I32), _BLOCK)
-    mixed = builder.select(_lanes(builder, bits, BLOCK), new, _block(builder, block, _I64(0)))
-    builder.store(mixed, _place(builder, block, _I64(0), _BLOCK), align=4)
+@primitive(types.int64)
+def equal_to(builder: Any, block: Any, number: Any) -> Any:
+    """A bit for each of BLOCK numbers that equals `number`."""
+    numbers = _spread(builder, builder.trunc(number, _I32), _BLOCK)
+    return _as_bits(builder, builder.icmp_signed("==", _block(builder, block, _I64(0)), numbers))
+
+
+@primitive(types.int64)
+def with_bit(builder: Any, block: Any, index: Any) -> Any:
+    """A bit for each of BLOCK numbers whose own bit `index` is set."""
+    places = _spread(builder, builder.sub(_I32(31), builder.trunc(index, _I32)), _BLOCK)
+    signs = builder.shl(_block(builder, block, _I64(0)), places)
+    return _as_bits(builder, builder.icmp_signed("<", signs, _BLOCK(None)))

@@ -13,7 +13,7 @@ from growrl.agents.dqn import DqnAgent, Pace
 from growrl.agents.environments import Environment, dimensions
 from growrl.agents.episodes import EpisodeStream
 from growrl.agents.factory import require_memory
-from growrl.agents.fused import AutoLearner, FusedLearner, skip_reason
+from growrl.agents.fused import AutoLearner, FusedLearner, UncoveredError
 from growrl.agents.learner import UpdateRule
 from growrl.agents.ppo import PpoAgent
 from growrl.agents.ppo_loss import Experience, PpoRule, ppo_loss
@@ -57,15 +57,15 @@ class Dqn:
         return td_loss(net, self._target, batch, self._rule)
 
     def agent(self, tracker: Tracker) -> tuple[Agent, Backend]:
-        settings, replay, optimizer = self._settings, self._replay, tracker.optimizer
-        torch_only = [key for key in ("prioritized", "noisy", "passes") if getattr(settings, key)]
-        problem = skip_reason(self._net, optimizer, replay.dtype, settings.device)
-        if torch_only or replay.stack > 1:
-            problem = f"it does not cover {torch_only[0] if torch_only else 'stacked frames'}"
+        settings, replay, problem = self._settings, self._replay, None
+        arguments = self._net, self._target, tracker.optimizer, replay, self._rule
+        kind: Any = {"auto": AutoLearner, "fused": FusedLearner}.get(settings.backend, TorchLearner)
+        try:
+            learner = kind(*arguments)
+        except UncoveredError as error:
+            kind, problem = TorchLearner, error.reason
+            learner = kind(*arguments)
         backend = _backend(settings, problem)
-        compiled = FusedLearner if settings.backend == "fused" else AutoLearner
-        kind = compiled if backend.name == "fused" else TorchLearner
-        learner = kind(self._net, self._target, optimizer, replay, self._rule)
         start = settings.learning_starts
         pace = Pace(
             learning_starts=start,

@@ -1,7 +1,7 @@
 """From settings to the objects that train. Nothing here writes a file."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from growrl.agents.agent import Agent
 from growrl.agents.environments import Environment, dimensions, reward_threshold
 from growrl.agents.factory import Heads, build_network
 from growrl.agents.fused import compile_distillation
+from growrl.agents.networks import ConvQNetwork, MlpQNetwork
 from growrl.agents.seeds import part_seed
 from growrl.errors import SettingError
 from growrl.plugins import find, name_of
@@ -65,8 +66,8 @@ def isolated_torch(settings: Settings) -> Iterator[None]:
             torch.set_flush_denormal(flushing)
 
 
-def assemble(settings: Settings) -> Parts:
-    """The parts of a run at frame 0."""
+def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) -> Parts:
+    """The parts of a run at frame 0. One that will go on from a `checkpoint` keeps its learner."""
     device, seed = _device(settings), settings.seed
     env = Protocol.of(settings).make_environment()
     shape, _, actions = dimensions(env)
@@ -84,6 +85,9 @@ def assemble(settings: Settings) -> Parts:
     net = _wrapped(network(settings.network), example, outputs, settings)
     if settings.backend != "torch":
         compile_distillation(net)
+    keeps_torch = checkpoint is not None and _chose_torch(checkpoint, settings, net)
+    if keeps_torch:
+        settings = settings.replace(backend="torch")
     algorithm = Ppo(settings, net, env) if settings.agent == "ppo" else Dqn(settings, net, env)
     reevaluation = Reevaluation(settings, env)
     tracker = Tracker(
@@ -99,8 +103,21 @@ def assemble(settings: Settings) -> Parts:
         _referee=reevaluation.latest_wins,
     )
     agent, backend = algorithm.agent(tracker)
+    if keeps_torch:
+        backend = backend._replace(reason="the run began with it")
     reevaluation.compiled = backend[0] == "fused"  # known only now: the learner needs the tracker
     return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, reevaluation, *backend)
+
+
+def _chose_torch(checkpoint: Mapping[str, Any], settings: Settings, net: nn.Module) -> bool:
+    """Whether `auto` began the run with the torch learner, and is still asked for."""
+    if not checkpoint["settings"]["backend"] == settings.backend == "auto":
+        return False
+    if "backend" in checkpoint:
+        return bool(checkpoint["backend"] == "torch")
+    # Release 1 did not record its choice. It compiled the plain, built-in networks alone.
+    options = settings.dueling, settings.noisy, settings.prioritized, settings.passes
+    return any(options) or type(net) not in (ConvQNetwork, MlpQNetwork)
 
 
 def _device(settings: Settings) -> torch.device:

@@ -50,6 +50,7 @@ def save_checkpoint(
         generators["cuda"] = torch.cuda.get_rng_state(settings.device)
     state = {
         "settings": settings.model_dump(mode="json"),
+        "backend": parts.backend,
         "tracker": parts.tracker.state_dict(),
         "agent": parts.agent.state_dict(),
         "tally": asdict(counters),

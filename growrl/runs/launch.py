@@ -68,7 +68,7 @@ def resume(
             flag = budget_flag(settings, summary["episodes"])
             observer.notice(f"This run has finished. To extend it, add {flag} with a new total.")
             return summary
-        with isolated_torch(settings), closing(assemble(settings)) as parts:
+        with isolated_torch(settings), closing(assemble(settings, state)) as parts:
             counters = restore(parts, state, settings)
             played = parts.agent.episodes
             if (settings.episodes or played) < min(played, state["settings"]["episodes"] or played):
@@ -106,7 +106,7 @@ def branch(
     schedule = {key: value for key, value in stored["schedule"].items() if key not in replaced}
     inherited = stored_settings(stored | {"schedule": schedule}, changes)
     settings = branched_settings(inherited, frame, changes, observer.notice)
-    with isolated_torch(settings), closing(assemble(settings)) as parts:
+    with isolated_torch(settings), closing(assemble(settings, state)) as parts:
         counters = restore(parts, state, settings, new_plan=True)
         counters.branched_at = frame
         with _claimed(folder, overwrite):

@@ -1,14 +1,16 @@
 """Networks in every state that a strategy can leave them in, and learners built around them."""
 
 import copy
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
 
-from growrl.agents.factory import build_network
+from growrl.agents.factory import Heads, build_network
 from growrl.agents.learner import UpdateRule
+from growrl.agents.prioritized import PrioritizedReplay
 from growrl.agents.replay import Replay
 from growrl.surgery.analysis.layers import Dendrite, set_dendrites, set_mask, stages_of
 from growrl.surgery.transaction.freezer import Freezer
@@ -21,7 +23,7 @@ CENTRED = partial(RMSPROP, centered=True)
 
 @dataclass(frozen=True)
 class Case:
-    network: str = "conv:4x17"
+    network: object = "conv:4x17"
     shape: tuple = (10, 10, 4)
     dtype: type = np.bool_
     actions: int = 6
@@ -34,6 +36,9 @@ class Case:
     frozen: tuple = ()  # parameters, by the start of their names
     partly_held: tuple = ()  # parameters
     density: float = 0.06
+    kept: float = 0.5  # of a masked layer's weights
+    heads: Heads = Heads()  # noqa: RUF009
+    prioritized: bool = False
 
 
 def observations(case, count, seed=0):
@@ -47,7 +52,9 @@ def observations(case, count, seed=0):
 
 def filled_replay(case):
     """A ring that has wrapped around, with terminal and truncated episodes."""
-    random, replay = np.random.default_rng(1), Replay(150, case.shape, case.dtype, seed=5)
+    by_priority = partial(PrioritizedReplay, exponent=0.6, importance=lambda _: 0.5)
+    kind = by_priority if case.prioritized else Replay
+    random, replay = np.random.default_rng(1), kind(150, case.shape, case.dtype, seed=5)
     seen = observations(case, 200)
     replay.begin(seen[0])
     for index, observation in enumerate(seen):
@@ -59,8 +66,9 @@ def filled_replay(case):
 
 
 def network(case, seed=0):
-    net = build_network(case.network, case.shape, case.actions, seed)
-    wrap(net, torch.as_tensor(observations(case, 2)))
+    net = build_network(case.network, case.shape, case.actions, seed, case.heads)
+    with warnings.catch_warnings(action="ignore"):  # some cannot be pruned
+        wrap(net, torch.as_tensor(observations(case, 2)))
     values, masks = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(7)
     for name, activations in case.dendrites.items():
         layer = net.get_submodule(name)
@@ -73,7 +81,7 @@ def network(case, seed=0):
     for name in case.masked:
         layer = net.get_submodule(name)
         for stage in stages_of(layer):
-            set_mask(layer, stage, torch.rand(stage.weight.shape, generator=masks) < 0.5)
+            set_mask(layer, stage, torch.rand(stage.weight.shape, generator=masks) < case.kept)
             stage.weight.data *= stage.weight_mask
     return net
 
@@ -91,7 +99,7 @@ def hold(case, net, optimizer):
 def build(kind, case):
     net = network(case)
     optimizer = case.optimizer(net.parameters())
-    target = network(case, seed=1) if case.target else None
+    target = network(case, seed=1).eval() if case.target else None
     holder = hold(case, net, optimizer)
     learner = kind(net, target, optimizer, filled_replay(case), case.rule)
     learner.holder = holder
@@ -101,6 +109,7 @@ def build(kind, case):
 def train(learner, case, updates):
     losses = []
     for _ in range(updates):
+        torch.manual_seed(learner.replay.draws)  # for noisy layers
         losses.append(learner.update())
         if case.tau < 1 or learner.replay.draws % 30 == 0:
             learner.update_target(case.tau)

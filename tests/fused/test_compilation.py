@@ -15,14 +15,16 @@ rows_at = Rows.at
 
 
 def test_one_compilation_serves_every_shape():
-    for case in Case(tau=0.5), Case("mlp:3", (7,), np.float32), Case("conv:3-2x5", (4, 6, 9)):
+    compiled = []
+    for case in Case(tau=0.5), Case("conv:3-2x50", (4, 6, 9)), Case("conv:70x9", (3, 4, 2)):
         learner = build(FusedLearner, case)
         train(learner, case, 1)
         learner.act(observations(case, 1)[0])
         learner.store()
-    for function in dqn.act, dqn.update, dqn.blend_target, dqn.settle_moments:
+        compiled.append(routine.cache_info().misses)
+    for function in dqn.act, dqn.goals, dqn.learn, dqn.blend_target, dqn.settle_moments:
         assert len(function.signatures) == 1
-    assert routine.cache_info().misses == 2
+    assert compiled[0] == compiled[-1]
 
 
 def test_a_kernel_runs_when_numba_has_nowhere_to_cache_it():

@@ -9,60 +9,110 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from growrl import surgery
-from growrl.agents.fused import FusedLearner, skip_reason
+from growrl.agents.fused import FusedLearner, UncoveredError
 from growrl.agents.learner import UpdateRule
 from growrl.agents.networks import ConvQNetwork, MlpQNetwork
 from growrl.agents.replay import Replay
 from growrl.agents.torch_learner import TorchLearner
 from growrl.errors import GrowrlError
 from tests.fused.helpers import ADAM, CENTRED, Case, assert_alike, build, state_of, train
+from tests.fused.networks import Standard
 
 CONV = partial(ConvQNetwork, (5, 5, 2), 3, 2, 4)
 
 
 def strided():
     net = CONV()
-    net.conv = nn.Conv2d(2, 2, 3, stride=2)
+    net.conv, net.hidden = nn.Conv2d(2, 2, 3, stride=2), nn.Linear(8, 4)
     return net
 
 
+class Changed(Standard):
+    """The standard network, with a function of its hidden layer before the head."""
+
+    def __init__(self, change):
+        super().__init__((5, 5, 2), 3)
+        self.change, self.square = change, nn.Linear(11, 11)
+
+    def forward(self, x):
+        return self.out(self.change(self, self.trunk(x)))
+
+
+def changed(change):
+    return partial(Changed, change)
+
+
+def fused(net, optimizer=ADAM, dtype=bool, target=None, shape=(5, 5, 2)):
+    replay = Replay(10, shape, dtype, 0)
+    return FusedLearner(net, target, optimizer(net.parameters()), replay, UpdateRule())
+
+
 @pytest.mark.parametrize(
-    ("make", "optimizer", "dtype", "device", "reason"),
+    ("make", "given", "reason"),
     [
-        (CONV, ADAM, bool, "cuda", "the device is cuda"),
-        (partial(nn.Linear, 2, 2), ADAM, bool, "cpu", "not Linear"),
-        (CONV, ADAM, np.float32, "cpu", "takes boolean observations"),
-        (partial(MlpQNetwork, (2,), 2, (2,)), ADAM, np.int64, "cpu", "not int64"),
-        (partial(ConvQNetwork, (5, 5, 11), 3, 2, 4), ADAM, bool, "cpu", "at most 10 planes"),
-        (lambda: CONV().double(), ADAM, bool, "cpu", "float32"),
-        (strided, ADAM, bool, "cpu", "'conv' is not of the kind"),
-        (CONV, torch.optim.SGD, bool, "cpu", "not SGD"),
-        (CONV, partial(CENTRED, momentum=0.9), bool, "cpu", "RMSprop with momentum"),
-        (CONV, partial(ADAM, amsgrad=True), bool, "cpu", "Adam with amsgrad"),
-        (CONV, partial(ADAM, weight_decay=0.1), bool, "cpu", "Adam with weight_decay"),
+        (lambda: CONV().to("meta"), {}, "the device is meta"),
+        (CONV, {"dtype": np.float32}, "takes boolean observations"),
+        (partial(MlpQNetwork, (50,), 2, (2,)), {"dtype": np.int64}, "not int64"),
+        (partial(ConvQNetwork, (5, 5, 11), 3, 2, 4), {"shape": (5, 5, 11)}, "at most 10 planes"),
+        (lambda: CONV().double(), {}, "float32"),
+        (strided, {}, "does not cover the conv 'conv'"),
+        (CONV, {"optimizer": torch.optim.SGD}, "not SGD"),
+        (CONV, {"optimizer": partial(CENTRED, momentum=0.9)}, "RMSprop with momentum"),
+        (CONV, {"optimizer": partial(ADAM, amsgrad=True)}, "Adam with amsgrad"),
+        (CONV, {"optimizer": partial(ADAM, weight_decay=0.1)}, "Adam with weight_decay"),
+        (changed(lambda net, x: x.sin().exp()), {}, "does not cover the operation 'sin'"),
+        (changed(lambda net, x: x - x.mean()), {}, "a mean over the batch"),
+        (changed(lambda net, x: net.square(net.square(x))), {}, "shared, as 'square.weight' is"),
+        (changed(lambda net, x: x if x.sum() > 0 else -x), {}, "an `if` on a tensor"),
+        (changed(lambda net, x: functional.dropout(x, 0.5, net.training)), {}, "in train mode"),
+        (changed(lambda net, x: x.detach()), {}, "gradient of 'features.0.weight'"),
+        (changed(lambda net, x: 0.9 * x + 0.1 * x.detach()), {}, "gradient of"),
     ],
 )
-def test_an_obstacle_is_named(make, optimizer, dtype, device, reason):
-    net = make()
-    assert reason in skip_reason(net, optimizer(net.parameters()), dtype, device)
+def test_the_first_thing_in_the_way_is_named(make, given, reason):
+    with pytest.raises(UncoveredError) as caught:
+        fused(make(), **given)
+    assert reason in caught.value.reason and "\n" not in str(caught.value)
+
+
+def test_recording_leaves_the_network_and_torchs_generator_alone():
+    net = CONV().eval()
+    weights, generator = copy.deepcopy(net.state_dict()), torch.get_rng_state()
+    fused(net)
+    assert_alike(net.state_dict(), weights, 0)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert not net.training and not surgery.is_wrapped(net)
+
+
+def test_a_changed_attribute_is_recorded_again():
+    net = Changed(lambda net, x: x * net.factor)
+    net.factor, state = 1.0, np.ones((5, 5, 2), bool)
+    learner = fused(net)
+    net.out.bias.data.zero_()
+    for net.factor in 1.0, -1.0:
+        learner.load()
+        assert learner.act(state) == net(torch.as_tensor(state[None])).argmax()
+
+
+def test_a_layer_with_few_weights_stores_and_steps_only_those():
+    dense, sparse = (
+        build(FusedLearner, Case("conv:16x128", masked=("hidden",), kept=kept))._packed.record.size
+        for kept in (0.5, 0.05)
+    )
+    assert sparse < 0.1 * dense
 
 
 def test_sizes_that_disagree_and_an_empty_replay_are_refused():
-    net = CONV()
-
-    def learner(target=None, shape=(5, 5, 2)):
-        replay = Replay(10, shape, bool, 0)
-        return FusedLearner(net, target, ADAM(net.parameters()), replay, UpdateRule())
-
     with pytest.raises(GrowrlError, match="target network differs"):
-        learner(ConvQNetwork((5, 5, 2), 3, 2, 5))
+        fused(CONV(), target=ConvQNetwork((5, 5, 2), 3, 2, 5))
     for shape in (5, 6, 2), (5, 5, 3), (50,):
-        with pytest.raises(GrowrlError, match="observations of"):
-            learner(shape=shape)
+        with pytest.raises(GrowrlError, match="one row of output per observation"):
+            fused(CONV(), shape=shape)
     with pytest.raises(GrowrlError, match="no transition yet"):
-        learner().update()
+        fused(CONV()).update()
 
 
 @pytest.mark.parametrize("which", ["net", "target"])

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from growrl.agents.factory import Heads
 from growrl.agents.fused import FusedLearner
 from growrl.agents.learner import UpdateRule
 from growrl.agents.torch_learner import TorchLearner
+from tests.fused import networks
 from tests.fused.helpers import (
     ADAM,
     CENTRED,
@@ -69,6 +71,35 @@ CASES = {
     "mlp on floats": NUMBERS,
     "mlp on bytes": replace(NUMBERS, shape=(3, 23), dtype=np.uint8, optimizer=CENTRED),
     "mlp dendrites": replace(NUMBERS, dendrites={"hidden.0": ALL_FOUR, "hidden.1": ["tanh"]}),
+    "few weights": Case("conv:5x70", masked=("conv", "hidden", "head"), kept=0.15, tau=0.1),
+    "few weights, dendrites and holds": Case(
+        "conv:9-3x9",
+        (5, 5, 4),
+        rule=UpdateRule(40),
+        optimizer=CENTRED,
+        dendrites={"hidden": ["tanh"]},
+        masked=("bottleneck", "hidden"),
+        partly_held=("hidden.weight",),
+        kept=0.15,
+    ),
+    "few weights, batch of 1": Case(rule=UpdateRule(1), masked=("hidden",), kept=0.1),
+    "dueling": Case(heads=Heads(dueling=True)),
+    "prioritised": Case(prioritized=True),
+    "noisy": Case(shape=(5, 6, 4), heads=Heads(noisy=True)),
+    "noisy, no target": replace(NUMBERS, heads=Heads(noisy=True), target=False),
+    "dueling, noisy, prioritised and double Q": Case(
+        shape=(5, 5, 4),
+        heads=Heads(dueling=True, noisy=True),
+        prioritized=True,
+        rule=UpdateRule(8, n_step=3, double_q=True),
+    ),
+    "own class": Case(networks.Standard, (5, 6, 4)),
+    "channels last, functional": Case(networks.Functional, (6, 5, 3)),
+    "planes first, padded": Case(networks.planes_first, (3, 4, 5), density=0.2),
+    "two streams": Case(networks.TwoStreams, (5, 5, 4)),
+    "layer norm, three hidden layers": Case(networks.Normalized, (5, 5, 4)),
+    "layer norm of each position": Case(networks.NormalizedChannels, (5, 5, 4), density=0.2),
+    "other activations, skips and a split": replace(NUMBERS, network=networks.Residual),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -83,6 +114,11 @@ def test_losses_weights_moments_and_actions_match_after_100_updates(case):
     assert any(not torch.equal(before[name], after[name]) for name in theirs.net.state_dict())
     for observation in observations(case, 10, seed=9):
         assert ours.act(observation) == theirs.act(observation)
+        explored = []
+        for learner in ours, theirs:
+            torch.manual_seed(0)
+            explored.append(learner.act(observation, noisy=True))
+        assert explored[0] == explored[1]
 
 
 @every_case
@@ -90,7 +126,7 @@ def test_gradients_match(case):
     # With no decay, Adam's first moment is the gradient.
     case = replace(case, optimizer=partial(torch.optim.Adam, betas=(0.0, 0.9)))
     ours, theirs = build(FusedLearner, case), build(TorchLearner, case)
-    assert ours.update() == pytest.approx(theirs.update(), rel=1e-5)
+    assert train(ours, case, 1) == pytest.approx(train(theirs, case, 1), rel=1e-5)
     expected = {
         f"{name}:exp_avg": parameter.grad
         for name, parameter in theirs.net.named_parameters()

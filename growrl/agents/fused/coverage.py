@@ -1,120 +1,109 @@
-"""Which networks and optimizers the kernels can run."""
+"""Recording what a network computes, and proving on a batch that the kernels compute the same."""
 
-import math
 import sys
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import nn
 
-from growrl.agents.networks import ConvQNetwork, MlpQNetwork
-from growrl.kernels.layout import KERNEL, MAX_PLANES
-from growrl.surgery.analysis.layers import (
-    Dendrite,
-    dendrites_of,
-    has_foreign_forward,
-    is_stock,
-    weight_of,
-)
-from growrl.surgery.analysis.state import is_wrapped, wrapping_of
+from growrl import surgery
+from growrl.agents.fused.errors import UncoveredError
+from growrl.agents.fused.packing import PackedNetwork, Recording, as_frames
+from growrl.agents.layers import as_policy
+from growrl.kernels import dqn
+from growrl.policies.capture import agrees, capture_graph
+from growrl.policies.probes import probe, signature_of
+from growrl.policies.tape import CaptureError
+from growrl.policies.tensors import weights_of
+from growrl.surgery.analysis.calling import action_values
+from growrl.surgery.analysis.state import ATTRIBUTE, Wrapping, autograd, seeded
 
-_OPTIMIZERS = (torch.optim.RMSprop, torch.optim.Adam, torch.optim.AdamW)
-_UNSUPPORTED_OPTIONS = ("momentum", "amsgrad", "maximize")
-
-
-def layers_of(net: nn.Module) -> list[nn.Module]:
-    """The layers of a built-in network, from input to output."""
-    if isinstance(net, MlpQNetwork):
-        return [*net.hidden, net.head]
-    assert isinstance(net, ConvQNetwork)
-    layers = net.conv, net.bottleneck, net.hidden, net.head
-    return [layer for layer in layers if not isinstance(layer, nn.Identity)]
+_SAMPLES = 6
+_TOLERANCE = 1e-3
+_SETTINGS = (int, float, str, FunctionType, BuiltinFunctionType)
 
 
-def skip_reason(
-    net: nn.Module, optimizer: torch.optim.Optimizer, dtype: DTypeLike, device: torch.device | str
-) -> str | None:
-    """Why the kernels cannot train `net` on observations of `dtype`, or None if they can."""
-    if torch.device(device).type != "cpu":
-        return f"it runs on the CPU, and the device is {device}"
+def record(net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Recording:
+    """The graph of `net`, if the kernels can train it. Raises `UncoveredError` if not.
+
+    The answer depends on the network's structure alone, never on its weights, so a resumed run
+    gets the answer that it had before.
+    """
+    for parameter in net.parameters():
+        if parameter.device.type != "cpu":
+            raise UncoveredError(f"it runs on the CPU, and the device is {parameter.device.type}")
+        if parameter.dtype != torch.float32:
+            raise UncoveredError("it computes in float32, and the network does not")
     if sys.byteorder != "little":
-        return "it needs a little-endian processor"
-    return _network_reason(net, np.dtype(dtype)) or _optimizer_reason(optimizer)
-
-
-def misfit(net: nn.Module, target: nn.Module | None, shape: tuple[int, ...]) -> str | None:
-    """Which sizes disagree, if any. The kernels check no index, so none may."""
-    if target is not None and _sizes(target) != _sizes(net):
-        return "the target network differs from the online one in structure"
-    convolutional = isinstance(net, ConvQNetwork)
-    if convolutional and (len(shape) != 3 or min(shape[:2]) < KERNEL):
-        return f"its convolution takes observations of (height, width, planes), not {shape}"
-    inputs, positions = math.prod(shape), 1
-    if convolutional:
-        inputs, positions = shape[2], (shape[0] - KERNEL + 1) * (shape[1] - KERNEL + 1)
-    for layer in layers_of(net):
-        if isinstance(layer, nn.Linear):
-            inputs, positions = inputs * positions, 1
-        if weight_of(layer).shape[1] != inputs:
-            return f"the network's layers do not fit observations of {shape}"
-        inputs = len(weight_of(layer))
-    return None
-
-
-def _sizes(net: nn.Module) -> dict[str, torch.Size]:
-    return {name: parameter.shape for name, parameter in net.named_parameters()}
-
-
-def _network_reason(net: nn.Module, dtype: np.dtype[np.generic]) -> str | None:
-    if type(net) not in (ConvQNetwork, MlpQNetwork):
-        return f"it covers the built-in conv and mlp networks, not {type(net).__name__}"
-    if is_wrapped(net) and wrapping_of(net).action_values:
-        return "it takes the network's outputs as they are, with no action_values function"
+        raise UncoveredError("it needs a little-endian processor")
     if dtype not in (np.bool_, np.uint8, np.float32):
-        return f"it takes boolean, uint8 or float32 observations, not {dtype}"
-    if isinstance(net, ConvQNetwork):
-        if dtype != np.bool_:
-            return f"its convolution takes boolean observations, not {dtype}"
-        if (planes := net.conv.weight.shape[1]) > MAX_PLANES:
-            return f"its convolution takes at most {MAX_PLANES} planes, not {planes}"
-    if any(parameter.dtype != torch.float32 for parameter in net.parameters()):
-        return "it computes in float32, and the network does not"
-    names = {module: name for name, module in net.named_modules()}
-    for layer in layers_of(net):
-        if not _is_as_built(layer, names[layer]):
-            return f"the layer {names[layer]!r} is not of the kind that the network was built with"
-        for dendrite in dendrites_of(layer):
-            if type(dendrite) is not Dendrite:
-                return f"it covers additive dendrites, not {type(dendrite).__name__}"
-    return None
+        raise UncoveredError(f"it takes boolean, uint8 or float32 observations, not {dtype}")
+    # Random batches are drawn like the example: as any booleans, small bytes, or of either sign.
+    example = torch.from_numpy(np.full((1, *shape), -1 if dtype == np.float32 else 3, dtype))
+    wrapping = Wrapping(example, "single", torch.float32)
+    wrapping.action_values = getattr(getattr(net, ATTRIBUTE, None), "action_values", None)
+    trial = surgery.copy_of(net).requires_grad_(True)
+    setattr(trial, ATTRIBUTE, wrapping)
+    _randomize(trial, 0)
+    policy = as_policy(trial)
+    try:
+        signature = signature_of(policy)
+        graph, constants = capture_graph(policy, signature, weights_of(policy).tensors)
+    except CaptureError as error:
+        raise UncoveredError(f"it needs the network's graph, and {error}") from error
+    assert signature is not None
+    recording = Recording(graph, constants, shape, dtype)
+    states = probe(trial, signature, _SAMPLES)
+    # Rounding may put one unit on the other side of a ReLU, but hardly with two sets of weights.
+    if _difference(recording, trial, states) and (
+        reason := _difference(recording, _randomize(trial, 1), states)
+    ):
+        raise UncoveredError(reason)
+    return recording
 
 
-def _is_as_built(layer: nn.Module, name: str) -> bool:
-    if not is_stock(layer) or has_foreign_forward(layer):
-        return False
-    side = {"conv": KERNEL, "bottleneck": 1}.get(name)
-    if side is None:
-        return isinstance(layer, nn.Linear) and layer.bias is not None
-    return (
-        isinstance(layer, nn.Conv2d)
-        and layer.bias is not None
-        and (layer.kernel_size, layer.padding, layer.groups) == ((side, side), (0, 0), 1)
-        and layer.stride == layer.dilation == (1, 1)
-    )
+def structure_of(net: nn.Module) -> list[Any]:
+    """What a recording is good for: while this stays equal, the network need not be run again."""
+    structure: list[Any] = [{name: (t.shape, t.dtype) for name, t in net.state_dict().items()}]
+    for module in net.modules():
+        settings = {key: v for key, v in vars(module).items() if isinstance(v, _SETTINGS)}
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        structure += type(module), settings | {"training": None}, hooks
+    return structure
 
 
-def _optimizer_reason(optimizer: torch.optim.Optimizer) -> str | None:
-    name = type(optimizer).__name__
-    if type(optimizer) not in _OPTIMIZERS:
-        return f"it covers RMSprop, Adam and AdamW, not {name}"
-    for group in optimizer.param_groups:
-        for option in _UNSUPPORTED_OPTIONS:
-            if group.get(option):
-                return f"it does not cover {name} with {option}"
-        decoupled = name == "AdamW" or group.get("decoupled_weight_decay")
-        if group["weight_decay"] and not decoupled:
-            return f"it does not cover {name} with weight_decay"
-        if not group["eps"] > 0:
-            return f"it needs {name}'s eps to be above 0"
+def _randomize(net: nn.Module, seed: int) -> nn.Module:
+    """Trained weights could hide a mistake, as a closed gate hides its dendrite."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in net.parameters():
+        spread = parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.5
+        parameter.data.normal_(0, spread, generator=generator)
+    return net
+
+
+def _difference(recording: Recording, net: nn.Module, states: torch.Tensor) -> str | None:
+    """How one step of the kernels differs from torch's, which sees what no graph of eval shows."""
+    # With no decay, Adam's first moment is the gradient.
+    optimizer = torch.optim.Adam(net.parameters(), 0.0, betas=(0.0, 0.9))
+    packed = PackedNetwork(recording, net, None, optimizer, len(states))
+    output, slots = packed.record.values, np.arange(len(states))
+    actions, ones = slots % output.units, np.ones(len(states), np.float32)
+    with seeded(net, 0):
+        packed.set_noise(True)
+    dqn.learn(packed.address, as_frames(states.numpy()), slots, actions, ones, ones, False)
+    packed.store_moments(optimizer)
+    with seeded(net, 0), autograd(True):
+        values = action_values(net, net.train()(states))
+        net.zero_grad()
+        (values[slots, actions] - 1).square().mean().backward()
+    if not agrees(output.values[slots, : output.units], values.detach().numpy(), _TOLERANCE):
+        return "the network computes something else in train mode, as with dropout"
+    for name, parameter in net.named_parameters():
+        zeros = torch.zeros(parameter.shape)
+        ours = optimizer.state[parameter].get("exp_avg", zeros)
+        theirs = zeros if parameter.grad is None else parameter.grad
+        if not agrees(ours.numpy(), theirs.numpy(), _TOLERANCE):
+            return f"the gradient of {name!r} is not that of the graph, as after a detach"
     return None

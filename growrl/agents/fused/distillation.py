@@ -5,8 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from growrl import surgery
-from growrl.agents.fused.coverage import layers_of, skip_reason
-from growrl.agents.fused.packing import PackedNetwork
+from growrl.agents.fused.coverage import record
+from growrl.agents.fused.errors import UncoveredError
+from growrl.agents.fused.packing import PackedNetwork, as_frames
+from growrl.agents.layers import NoisyLinear
 from growrl.kernels import distillation
 from growrl.surgery.analysis.state import wrapping_of
 from growrl.surgery.distillation.objective import DistillConfig, Objective, rescaled
@@ -28,29 +30,34 @@ def descend(
     generator: torch.Generator,
 ) -> bool:
     """See `growrl.surgery.distillation.objective.Descent`."""
-    optimizer, frames = torch.optim.Adam(net.parameters()), states.cpu().flatten(1).numpy()
-    if skip_reason(net, optimizer, frames.dtype, states.device):
+    observations = states.cpu().numpy()
+    try:
+        recording = record(net, observations.shape[1:], observations.dtype)
+    except UncoveredError:
         return False
-    head = layers_of(net)[-1]
+    last = recording.graph.nodes[-1]
+    if last.op != "linear" or any(isinstance(layer, NoisyLinear) for layer in net.modules()):
+        return False
+    head = net.get_submodule(last.attributes["layer"])
     if surgery.dendrites_of(head) or surgery.mask_of(head) is not None:
         return False  # only a plain head can change its units and still compute the same
-    if not all(parameter.requires_grad for parameter in head.parameters()):
+    if [parameter.requires_grad for parameter in head.parameters()] != [True, True]:
         return False
 
     # While it learns, the head gives logits about a standardised level.
-    mean, spread, shape = objective.mean, objective.spread, tuple(states.shape[1:])
+    mean, spread = objective.mean, objective.spread
     _rescale(head, -mean / spread, 1 / spread, 1 / config.temperature)
-    packed = PackedNetwork(net, None, optimizer, shape, frames.dtype, config.batch_size)
-    if frames.dtype == np.bool_:
-        frames = np.packbits(frames, axis=1, bitorder="little")
+    packed = PackedNetwork(
+        recording, net, None, torch.optim.Adam(net.parameters()), config.batch_size
+    )
     rows = torch.randint(len(states), (config.steps, config.batch_size), generator=generator)
     policy = objective.policy.masked_fill(objective.policy < _NEGLIGIBLE_PROBABILITY, 0)
-    frames, rates = np.ascontiguousarray(frames).view(np.uint8), np.array(config.rates())
+    frames, rates = as_frames(observations), np.array(config.rates())
     data = frames, policy.contiguous().numpy(), objective.levels.numpy()
     for first in range(0, config.steps, _STEPS_AT_ONCE):
         steps, weight = slice(first, first + _STEPS_AT_ONCE), float(config.value_weight)
-        distillation.train(packed.record.address, data, weight, rows[steps].numpy(), rates[steps])
-    packed.store()
+        distillation.train(packed.address, data, weight, rows[steps].numpy(), rates[steps])
+    packed.store_weights()
     _rescale(head, mean, spread, config.temperature)
     return True
 

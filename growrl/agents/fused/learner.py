@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from growrl.agents.evaluation import Act
-from growrl.agents.fused.coverage import skip_reason
+from growrl.agents.fused.coverage import record, structure_of
+from growrl.agents.fused.errors import UncoveredError
+from growrl.agents.fused.lowering import mask_for
 from growrl.agents.fused.packing import PackedNetwork
 from growrl.agents.learner import Learner
 from growrl.agents.replay import Transitions
@@ -20,38 +22,56 @@ from growrl.kernels import dqn
 
 
 class FusedLearner(Learner):
-    """It trains a packed copy of the torch objects."""
+    """It trains a packed copy of the torch objects, or raises `UncoveredError`."""
+
+    _structure: list[Any] | None = None
 
     def act(self, observation: NDArray[Any], noisy: bool = False) -> int:
-        return self._packed.act(observation)
+        return self._packed.act(observation, noisy)
 
     def learn(self, batch: Transitions) -> tuple[float, NDArray[np.float32]]:
-        frames, rule = self.replay.frames.view(np.uint8), self.rule
-        double_q, huber = rule.double_q and self.target is not None, rule.loss == "huber"
-        return dqn.update(self._packed.record.address, frames, tuple(batch), double_q, huber)
+        packed, frames, rule = self._packed, self.replay.frames.view(np.uint8), self.rule
+        double_q = rule.double_q and self.target is not None
+        if double_q or self.target is None:
+            packed.set_noise(True)
+        goals = dqn.goals(
+            packed.address, frames, batch.ends, batch.returns, batch.discounts, double_q
+        )
+        packed.set_noise(True)
+        huber = rule.loss == "huber"
+        return dqn.learn(
+            packed.address, frames, batch.starts, batch.actions, goals, batch.weights, huber
+        )
 
     def update_target(self, tau: float) -> None:
         if self.target is None:
             return
         if tau < 1:
-            dqn.blend_target(self._packed.record.address, float(tau))
+            dqn.blend_target(self._packed.address, float(tau))
         else:
-            self._packed.target[:] = self._packed.online
+            self._packed.copy_to_target()
 
     def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
         self._packed.set_learning_rate(rate)
 
     def store(self) -> None:
-        self._packed.store()
+        self._packed.store_weights()
+        self._packed.store_moments(self.optimizer)
 
     def load(self) -> None:
-        if self.replay.stack > 1:
-            raise GrowrlError("The fused backend cannot read stacked frames. Use the torch one.")
-        shape, dtype = self.replay.shape, self.replay.dtype
-        self._packed = PackedNetwork(
-            self.net, self.target, self.optimizer, shape, dtype, self.rule.batch_size
-        )
-        if (action := self.replay.actions.max()) >= self._packed.record.actions:
+        net, target, replay = self.net, self.target, self.replay
+        if replay.stack > 1:
+            raise UncoveredError("it does not cover stacked frames")
+        # The kernels check no index, so no size may disagree.
+        if target is not None and _sizes(target) != _sizes(net):
+            raise UncoveredError("the target network differs from the online one in structure")
+        if (structure := structure_of(net)) != self._structure:
+            self._recording, self._structure = record(net, replay.shape, replay.dtype), structure
+        capacity = self.rule.batch_size
+        self._packed = PackedNetwork(self._recording, net, target, self.optimizer, capacity)
+        if (action := replay.actions.max()) >= self._packed.record.values.units:
             raise GrowrlError(f"The replay holds action {action}, which the network lacks.")
 
 
@@ -63,14 +83,15 @@ class AutoLearner:
         self._active: Learner = self._compiled
 
     def load(self) -> None:
-        own = self._compiled
-        reason = skip_reason(own.net, own.optimizer, own.replay.dtype, "cpu")
-        if reason and self._active is own:
-            warnings.warn(
-                f"The torch learner takes over from the fused one: {reason}.", stacklevel=1
-            )
-        self._active = self._plain if reason else own
-        self._active.load()
+        try:
+            self._compiled.load()
+            self._active = self._compiled
+        except UncoveredError as error:
+            if self._active is self._compiled:
+                line = f"The torch learner takes over from the fused one: {error.reason}."
+                warnings.warn(line, stacklevel=1)
+            self._active = self._plain
+            self._plain.load()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._active, name)
@@ -78,7 +99,16 @@ class AutoLearner:
 
 def greedy_actor(net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Act:
     """The greedy action of `net`, on the CPU: compiled, if the kernels cover it."""
-    optimizer = torch.optim.Adam(net.parameters())
-    if skip_reason(net, optimizer, dtype, "cpu"):
+    try:
+        return PackedNetwork(record(net, shape, dtype), net, None, None, 1).act
+    except UncoveredError:
         return partial(greedy_action, net.eval(), torch.device("cpu"))
-    return PackedNetwork(net, None, optimizer, shape, dtype, 1).act
+
+
+def _sizes(net: nn.Module) -> dict[str, Any]:
+    """The shape of each parameter, and its mask."""
+    masks = {name: mask_for(net, name) for name, _ in net.named_parameters()}
+    return {
+        name: (net.get_parameter(name).shape, mask is None or mask.cpu().numpy().tobytes())
+        for name, mask in masks.items()
+    }

@@ -1,0 +1,333 @@
+"""Allocating the kernels' layers, and a place in one array for each parameter."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from growrl.agents.fused.errors import UncoveredError
+from growrl.kernels.layers import (
+    elementwise,
+    first,
+    grouped,
+    groups,
+    linear,
+    masked,
+    mix,
+    narrow,
+    normalize,
+    parameter,
+    patches,
+    rearrange,
+    spread,
+)
+from growrl.kernels.layout import Layer, Network, Pass, Rows, Tensor
+from growrl.kernels.structs import address_of, aligned
+from growrl.kernels.vectors import BLOCK, CACHE_LINE, SPANS, SQUARE, WORD
+
+Places = NDArray[np.int64]
+Routine = Callable[..., None]
+
+_DENSEST_MASK = 0.2  # beyond this share of the weights, the dense product is the quicker one
+
+
+class Slot(NamedTuple):
+    """Where each element of a torch parameter lies from `tensor.offset` on, or -1 for nowhere."""
+
+    tensor: Tensor
+    places: Places
+
+
+class _Entry(NamedTuple):
+    layer: Layer
+    forward: Routine
+    backward: Routine
+
+
+def padded(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+class Builder:
+    """Builds a network for batches of up to `capacity` observations, one layer with each call.
+
+    Args:
+        trains: The names of the parameters that the optimizer moves.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], capacity: int, trains: Iterable[str]
+    ) -> None:
+        self.slots: dict[str, Slot] = {}
+        self.noises: list[Rows] = []
+        self.patches: patches.Patches | None = None
+        self._capacity, self._trains, self._octets = capacity, set(trains), dtype == np.uint8
+        self._samples, self._one = np.zeros(1, np.int64), np.ones(1, np.int64)
+        self._size = 0
+        self._reading: list[tuple[Layer, Routine]] = []
+        self._entries: list[_Entry] = []
+        self._noise_tensors: list[Tensor] = []
+        self._groups: groups.Groups | None = None
+        self._spreads: dict[Rows, Rows] = {}
+        cells = math.prod(shape)
+        boolean = dtype == np.bool_
+        self.observations = (self._booleans if boolean else self._rows)(self._samples, cells)
+
+    def varies(self, rows: Rows) -> bool:
+        """Whether these depend on the observations."""
+        return rows.count is not self._one
+
+    def is_boolean(self, rows: Rows) -> bool:
+        return self.varies(rows) and not rows.stride
+
+    def positions(self, rows: Rows) -> int:
+        """How many of these rows make up a sample."""
+        return self.patches.positions if self.patches and self._on_patches(rows) else 1
+
+    def constant(self, values: NDArray[Any]) -> Rows:
+        rows = self._rows(self._one, values.size)
+        rows.values[0, : values.size] = values.ravel()
+        return rows
+
+    def parameter(self, name: str, size: int) -> Rows:
+        output = self._rows(self._one, size, name in self._trains)
+        tensor = self._tensor(name, 1, output.lanes, np.arange(size))
+        self._add(parameter.Parameter(output=output, tensor=tensor), parameter)
+        return output
+
+    def noise(self, size: int) -> Rows:
+        """A row that is drawn afresh for each pass. It lies after the online parameters."""
+        output = self._rows(self._one, size)
+        self.noises.append(output)
+        self._noise_tensors.append(Tensor(lanes=output.lanes))
+        self._add(parameter.Parameter(output=output, tensor=self._noise_tensors[-1]), parameter)
+        return output
+
+    def elementwise(self, operation: str, source: Rows, other: Rows | None = None) -> Rows:
+        other = other or self.constant(np.zeros(source.units))
+        count = source.count if self.varies(source) else other.count
+        output = self._rows(count, source.units, source.learns or other.learns)
+        # A fixed factor, such as noise, leaves zero what needed no gradient.
+        scales = operation == "mul" and source.sparse and not other.learns
+        output.sparse |= operation == "relu" or scales
+        code = elementwise.OPERATIONS.index(operation)
+        layer = elementwise.Elementwise(source=source, other=other, output=output, operation=code)
+        return self._add(layer, elementwise)
+
+    def mix(self, source: Rows, sources: Places, outputs: Places, factor: float = 1.0) -> Rows:
+        layer = mix.Mix(
+            source=source,
+            output=self._rows(source.count, int(outputs.max()) + 1, source.learns),
+            terms=sources.size,
+            sources=sources.ravel().astype(np.int32),
+            outputs=outputs.ravel().astype(np.int32),
+            factor=factor,
+        )
+        return self._add(layer, mix)
+
+    def normalize(self, source: Rows, epsilon: float) -> Rows:
+        output = self._rows(source.count, source.units, source.learns)
+        scales = aligned(len(output.values))
+        layer = normalize.Normalize(source=source, output=output, epsilon=epsilon, scales=scales)
+        return self._add(layer, normalize)
+
+    def spread(self, source: Rows) -> Rows:
+        """`source` with a row for each sample. Unit u of position p is `p * source.units + u`."""
+        if self._on_patches(source) and source not in self._spreads:
+            output = self._rows(self._samples, self.positions(source) * source.units, source.learns)
+            output.sparse = source.sparse
+            layer = spread.Spread(source=source, output=output, patches=self.patches)
+            self._spreads[source] = self._add(layer, spread)
+        return self._spreads.get(source, source)
+
+    def find_patches(self, cells: Places) -> Rows:
+        """`cells`, (height, width, planes), has the observation's cell for each, or -1 for zero."""
+        source, (height, width, planes) = self.observations, cells.shape
+        if not np.array_equal(cells.ravel(), np.arange(source.units)):
+            # Cells that the convolution does not read go to a spare bit.
+            places = np.full(source.units + 1, cells.size, np.int32)
+            places[cells.ravel()] = np.arange(cells.size)
+            output = self._booleans(self._samples, cells.size + 1)
+            layer = rearrange.Rearrange(source=source, output=output, places=places)
+            self._reading.append((layer, rearrange.forward))
+            source = output
+        side, capacity = patches.KERNEL, padded(self._capacity, BLOCK)
+        positions = (height - side + 1) * (width - side + 1)
+        most = capacity * positions + 1
+        span = padded(cells.size, 32) // 32 + 1
+        output = self._booleans(np.zeros(1, np.int64), side * side * planes, most)
+        output.bits, output.words = aligned((most, 2), np.int64), 2
+        self.patches = patches.Patches(
+            source=source,
+            output=output,
+            height=height,
+            width=width,
+            planes=planes,
+            positions=positions,
+            capacity=capacity,
+            rows=aligned((positions, capacity), np.int32),
+            table=aligned(1 << (2 * most).bit_length(), np.int32),
+            span=span,
+            words=aligned(capacity * span, np.int32),
+            lines=aligned(capacity * height, np.int32),
+        )
+        self._reading.append((self.patches, patches.forward))
+        return output
+
+    def linear(
+        self, source: Rows, name: str, weights: Places, mask: NDArray[Any] | None, bias: Rows
+    ) -> Rows:
+        """A product with the parameter `name`, whose elements `weights` lists as (units, inputs).
+
+        The inputs are those of one row of `source`, or those of its `spread`.
+        """
+        (units, inputs), boolean = weights.shape, self.is_boolean(source)
+        is_masked = mask is not None and mask.mean() <= _DENSEST_MASK and not boolean
+        if is_masked and inputs != source.units:
+            source = self.spread(source)
+        count = source.count if inputs == source.units else self._samples
+        output = self._rows(count, units, source.learns or bias.learns or name in self._trains)
+        common = {"source": source, "output": output, "bias": bias}
+        if is_masked and mask is not None:
+            return self._masked(name, weights, mask.ravel()[weights], common)
+        by_unit, by_input = np.indices(weights.shape, sparse=True)
+        if units <= narrow.MOST_UNITS and inputs == source.units and not boolean:
+            places = _inverse(weights, by_unit * source.lanes + by_input)
+            common["tensor"] = self._tensor(name, units, source.lanes, places)
+            return self._add(
+                linear.Product(**common, gradients=aligned((units, source.lanes))), narrow
+            )
+        places = _inverse(weights, by_input * output.lanes + by_unit)
+        common["tensor"] = self._tensor(name, inputs, output.lanes, places)
+        common["gradients"] = aligned((WORD if boolean else linear.CHUNK, output.lanes))
+        if boolean:
+            return self._add(linear.Product(**common), first)
+        capacity = len(output.values)
+        common["block"] = aligned((4, BLOCK), np.int32)
+        common["partials"] = aligned((BLOCK, linear.CHUNK, SQUARE))
+        if inputs == source.units:
+            numbers = np.arange(capacity, dtype=np.int32)
+            return self._add(linear.Linear(**common, numbers=numbers), linear)
+        output.errors = aligned((2 * capacity, output.stride))
+        scratch = {"shared": aligned((2, output.lanes)), "error_rows": aligned(capacity, np.int32)}
+        return self._add(grouped.Grouped(**common, **scratch, groups=self._grouping()), grouped)
+
+    def finish(self, values: Rows) -> tuple[Network, list[slice]]:
+        """The network without its parameters, and where after them each noise goes."""
+        end, noises = self._size, []
+        for rows, tensor in zip(self.noises, self._noise_tensors, strict=True):
+            tensor.offset, end = end, end + tensor.lanes
+            noises.append(slice(tensor.offset, tensor.offset + rows.units))
+        learning = [entry for entry in self._entries if entry.layer.output.learns]
+        observations = self.observations
+        inputs = observations.bits if self.is_boolean(observations) else observations.values
+        net = Network(
+            read=_pass(self._reading),
+            forward=_pass([(entry.layer, entry.forward) for entry in self._entries]),
+            backward=_pass([(entry.layer, entry.backward) for entry in reversed(learning)]),
+            size=self._size,
+            learning=[entry.layer.output for entry in learning],
+            learning_count=len(learning),
+            observations=observations,
+            octets=self._octets,
+            inputs=inputs.view(np.uint8),
+            input_bytes=inputs.strides[0],
+            staged=aligned(observations.units, np.uint8),
+            values=values,
+        )
+        return net, noises
+
+    def _grouping(self) -> groups.Groups:
+        assert self.patches is not None
+        if self._groups is None:
+            positions, most = self.patches.positions, self.patches.rows.size + 1
+            self._groups = groups.Groups(
+                patches=self.patches,
+                firsts=aligned(positions + 1, np.int32),
+                picks=aligned(most + positions, np.int32),
+                heads=aligned(most + positions, np.int32),
+                links=aligned(most, np.int32),
+                seen=aligned(most, np.int32),
+            )
+            self._reading.append((self._groups, groups.forward))
+        return self._groups
+
+    def _masked(
+        self, name: str, weights: Places, mask: NDArray[Any], common: Mapping[str, Any]
+    ) -> Rows:
+        source, output, lanes = common["source"], common["output"], SPANS[-1]
+        places = _inverse(weights, np.where(mask, mask.cumsum().reshape(mask.shape) - 1, -1))
+        rows = int(mask.sum()) // lanes + 1
+        layer = masked.Masked(
+            **common,
+            tensor=self._tensor(name, rows, lanes, places),
+            gradients=aligned((rows, lanes)),
+            firsts=np.array([0, *mask.sum(1).cumsum()], np.int32),
+            cells=mask.nonzero()[1].astype(np.int32),
+            inputs=aligned((len(output.values), source.lanes)),
+            input_errors=aligned((source.lanes, BLOCK)),
+            sums=aligned((output.lanes, BLOCK)),
+            partials=aligned((rows * lanes, SQUARE)),
+            passed=aligned((BLOCK, source.stride)),
+        )
+        return self._add(layer, masked)
+
+    def _add(self, layer: Layer, kind: Any) -> Rows:
+        """`kind` is the module of the layer's type."""
+        self._entries.append(_Entry(layer, kind.forward, kind.backward))
+        return layer.output
+
+    def _tensor(self, name: str, rows: int, lanes: int, places: Places) -> Tensor:
+        if name in self.slots:
+            raise UncoveredError(f"it does not cover weights that are shared, as {name!r} is")
+        tensor = Tensor(trains=name in self._trains, offset=self._size, rows=rows, lanes=lanes)
+        self.slots[name] = Slot(tensor, places)
+        self._size += padded(rows * lanes, CACHE_LINE)
+        return tensor
+
+    def _on_patches(self, rows: Rows) -> bool:
+        return self.patches is not None and rows.count is self.patches.output.count
+
+    def _rows(self, count: Places, units: int, learns: int = False) -> Rows:
+        rows = _shaped(count, units)
+        capacity = 1 if count is self._one else self._capacity * self.positions(rows) + 1
+        # Rows that lie a large power of two apart would share a few sets of the cache.
+        stride = rows.lanes + CACHE_LINE * (rows.lanes >= 8 * CACHE_LINE)
+        if count is not self._one:
+            capacity, rows.stride = padded(capacity - (count is self._samples), BLOCK), stride
+        rows.values, rows.errors = aligned((capacity, stride)), aligned((capacity, stride))
+        rows.learns, rows.sparse = learns, not learns
+        _give_bits(rows, capacity, units)
+        every = np.packbits(np.arange(rows.words * WORD) < units, bitorder="little")
+        rows.bits[:] = every.view(np.int64)
+        return rows
+
+    def _booleans(self, count: Places, units: int, capacity: int = 0) -> Rows:
+        rows = _shaped(count, units)
+        rows.values = np.ones(padded(units, 2 * WORD), np.float32)
+        _give_bits(rows, capacity or self._capacity, units)
+        return rows
+
+
+def _shaped(count: Places, units: int) -> Rows:
+    span = next((span for span in SPANS if span >= units), SPANS[-1])
+    return Rows(count=count, units=units, span=span, lanes=padded(units, span))
+
+
+def _give_bits(rows: Rows, capacity: int, units: int) -> None:
+    rows.words = padded(units, WORD) // WORD
+    rows.bits = aligned((capacity, rows.words), np.int64)
+
+
+def _inverse(weights: Places, places: Places) -> Places:
+    """`places`, in the order of the parameter's own elements."""
+    ordered = np.empty(weights.size, np.int64)
+    ordered[weights] = places
+    return ordered
+
+
+def _pass(calls: list[tuple[Layer, Routine]]) -> Pass:
+    addresses = np.array([address_of(routine) for _, routine in calls], np.int64)
+    return Pass(length=len(calls), routines=addresses, layers=[layer for layer, _ in calls])

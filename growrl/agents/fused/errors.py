@@ -1,0 +1,14 @@
+"""Why the kernels cannot run something."""
+
+from growrl.errors import GrowrlError
+
+
+class UncoveredError(GrowrlError):
+    """`reason` is a clause about the fused learner, such as "it does not cover 'gelu'"."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def describe(self) -> str:
+        return f"The fused backend cannot run this: {self.reason}. Use the torch backend."
