@@ -22,7 +22,9 @@ _SPEED_SECONDS = 240  # the estimate of the time left looks back this far
 class Display(Observer):
     """Inside its `with`, Ctrl-C and SIGTERM ask for a stop at a safe point; a second, at once."""
 
-    def __init__(self, progress: bool = True, verbose: bool = False) -> None:
+    def __init__(self, progress: bool = True, verbose: bool = False, timed: bool = True) -> None:
+        """Unless it is `timed`, the status brings its own estimate of the time left."""
+        self._timed = timed
         self._progress, self._verbose, self._stopping = progress, verbose, False
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -54,7 +56,7 @@ class Display(Observer):
             return
         self._updated, task.total = now, frames  # `update` would forget the speed with a new total
         self._bar.update(task.id, completed=frame)
-        if task.speed:
+        if task.speed and self._timed:
             left = timedelta(seconds=round(min(max(frames - frame, 0) / task.speed, 1e9)))
             status = f"{task.speed:,.0f} frames/s, {status}" + ("" if last else f", {left} left")
         status = "writing checkpoints" if self._stopping else status

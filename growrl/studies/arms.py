@@ -82,9 +82,8 @@ def _control(spec: SweepSpec, design: Design, arm: Arm, kind: Control) -> Arm:
         return checked_arm(design, dense_treatment(name, frames=frames), arm.seeds)
     name = f"{arm.name}, {'no dendrites' if kind == 'no-dendrites' else 'scratch'}"
     sizes = {game: controls.promised_size(own) for game, own in settings.items()}
-    for game, own in settings.items():
-        size = sizes[game] or own.schedule.target_parameters
-        size = size or design.sizer(own).parameters(own.network)
+    for game in spec.games:
+        size = design.size(arm.treatment, game)
         if kind == "scratch":
             grid = controls.Grid(design, spec.scratch, arm.treatment, game, size)
             treatment = grid.treatment(grid.points[0], name)

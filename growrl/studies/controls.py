@@ -71,8 +71,10 @@ class Grid:
     """Plain networks of `size` parameters, each at several rates, for the frames of `arm`."""
 
     def __init__(self, design: Design, spec: ScratchSpec, arm: Treatment, game: str, size: int):
-        self._design, self._seeds, self._game = design, spec.grid_seeds, game
-        self.frames, dense = design.settings(arm, game).frames, design.dense(game, 0).settings
+        self._design, self.seeds, self._game = design, spec.grid_seeds, game
+        self._length, dense = design.settings(arm, game).frames, design.dense(game, 0).settings
+        self.frames = self._length * len(self.seeds)
+        """What it takes to judge one point."""
         shapes = spec.shapes or _SHAPES.get(parse_network(dense.network).kind)
         if shapes is None:
             raise GrowrlError(
@@ -91,9 +93,9 @@ class Grid:
         self.opening = [p for p in self.points if p.learning_rate not in self.later_rates]
 
     def treatment(self, point: Point, name: str) -> Treatment:
-        return dense_treatment(name, frames=self.frames, **point._asdict())
+        return dense_treatment(name, frames=self._length, **point._asdict())
 
     def jobs(self, point: Point) -> list[Job]:
         """The runs by which `point` is judged."""
         own = self.treatment(point, "grid point {} at rate {:g}".format(*point))
-        return [self._design.job(own, self._game, seed, disposable=True) for seed in self._seeds]
+        return [self._design.job(own, self._game, seed, disposable=True) for seed in self.seeds]

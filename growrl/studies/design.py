@@ -107,6 +107,11 @@ class Design:
     def settings(self, treatment: Treatment, game: str) -> Settings:
         return self.job(treatment, game, 0).settings
 
+    def size(self, treatment: Treatment, game: str) -> int:
+        """The size that it aims for, or else the size at which it starts."""
+        own = self.settings(treatment, game)
+        return own.schedule.target_parameters or self.sizer(own).parameters(own.network)
+
     def check(self, settings: Settings) -> None:
         """Raise what a run with `settings` would raise as it starts."""
         from growrl.runs.assembly import assemble, isolated_torch

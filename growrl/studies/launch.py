@@ -79,7 +79,7 @@ def running(
 
         workers = ClusterWorkers(str(execution.cluster), execution.workers)
     try:
-        with closing(workers), folder.claimed(source), Display(progress) as display:
+        with closing(workers), folder.claimed(source), Display(progress, timed=False) as display:
             display.say(f"Folder: {folder.path}")
             runner = Runner(folder, workers, display)
             yield runner

@@ -1,11 +1,14 @@
 """How far a study has come."""
 
+import time
 from collections import Counter
 
 from growrl.runs.wording import counted
 from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
 from growrl.studies.records import Manifest
+
+_SETTLED = 0.03  # the share of the frames after which the speed is worth quoting
 
 
 class StudyProgress:
@@ -21,6 +24,7 @@ class StudyProgress:
         self.unplanned: dict[object, int] = {}
         """Frames that are foreseen, and have no job yet."""
         self._folder, self._played = folder, 0
+        self._busy, self._looked = 0.0, time.monotonic()  # seconds, summed over the workers
 
     def expect(self, job: Job) -> None:
         """Count `job`, and the trunks that it needs, towards the work that is left."""
@@ -40,18 +44,20 @@ class StudyProgress:
             self.done.discard(job.key)
 
     def reach(self, job: Job, frame: int) -> None:
-        left = min(self.left[job.key], job.frames.stop - frame)
+        # One frame stays until the job is closed, since its test has yet to come.
+        left = min(self.left[job.key], max(job.frames.stop - frame, 1))
         self._played += self.left[job.key] - left
         self.left[job.key] = left
 
     def close(self, job: Job, error: str | None = None) -> None:
+        self._played += min(self.left.get(job.key, 0), 1)
         self.left[job.key] = 0
         if error is None:
             self.done.add(job.key)
         else:
             self.failed[job.key] = error
 
-    def status(self, manifest: Manifest) -> tuple[int, int, str]:
+    def status(self, manifest: Manifest, workers: int) -> tuple[int, int, str]:
         """The frames played, the frames in all, and the runs or trials of `manifest` in words."""
         left, runs = sum(self.left.values()) + sum(self.unplanned.values()), manifest.runs
         if runs or not manifest.tuning:
@@ -64,4 +70,18 @@ class StudyProgress:
         parts += [f"{failed} failed"] if failed else []
         parts += [f"{self.running} running"] if self.running else []
         parts += ["waiting for a worker"] if left and not self.running else []
+        now = time.monotonic()
+        self._busy += (now - self._looked) * self.running * (self._played > 0)
+        self._looked = now
+        if left and self._busy and self._played >= _SETTLED * (self._played + left):
+            # One worker's speed over the whole study so far, with every pause for a validation or
+            # a test. A single run cannot be shared out, so the longest one sets a floor.
+            frames = max(left / workers, *self.left.values(), 0)
+            parts.append(f"{_roughly(frames * self._busy / self._played)} left")
         return self._played, self._played + left, ", ".join(parts)
+
+
+def _roughly(seconds: float) -> str:
+    if seconds < 45:
+        return "under a minute"
+    return f"about {seconds / 60:.0f} min" if seconds < 6000 else f"about {seconds / 3600:,.1f} h"

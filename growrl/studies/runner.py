@@ -67,7 +67,9 @@ class Runner:
                 if self.observer.should_stop():
                     self.stopping.set()
                 self._admit()
-                self.observer.progressed(*self.progress.status(self.manifest))
+                self.observer.progressed(
+                    *self.progress.status(self.manifest, self.workers.capacity())
+                )
             return task.result()
 
         try:

@@ -56,10 +56,10 @@ class Sweep:
             while job and (job := job.origin):
                 helpers[job.key] = job
         for arm, game in self._grids:
-            if arm.grid and (size := arm.sizes[game]):
-                grid = controls.Grid(self.design, arm.grid, arm.treatment, game, size)
+            if size := arm.sizes[game]:
+                grid = self._grid(arm, game, size)
                 helpers |= {job.key: job for point in grid.opening for job in grid.jobs(point)}
-                for rate, seed in product(grid.later_rates, arm.grid.grid_seeds):
+                for rate, seed in product(grid.later_rates, grid.seeds):
                     name = f"the grid's best shape at rate {rate:g}"
                     rows.append((Entry(arm=name, game=game, seed=seed), None))
         for key, job in helpers.items():
@@ -74,8 +74,14 @@ class Sweep:
                 progress.expect(job)
         for cell in self._cells:
             if cell.job is None:
-                settings = self.design.settings(cell.arm.treatment, cell.entry.game)
-                progress.unplanned[cell] = settings.frames
+                like = self.design.job(cell.arm.treatment, cell.entry.game, 0)
+                frames = like.settings.frames if cell.arm.grid else len(like.frames)
+                progress.unplanned[cell] = frames
+        for arm, game in self._grids:
+            # Whatever size the grid will have, it has about this many points.
+            grid = self._grid(arm, game, arm.sizes[game] or self.design.size(arm.treatment, game))
+            unknown = 0 if arm.sizes[game] else len(grid.opening)
+            progress.unplanned[arm.name, game] = (unknown + len(grid.later_rates)) * grid.frames
 
     async def run(self, runner: Runner) -> None:
         """Do whatever is not done. A run that fails is noted in the manifest."""
@@ -83,6 +89,10 @@ class Sweep:
         self.foresee(runner.progress)
         cells = [self._run_cell(runner, cell) for cell in self._cells if not cell.arm.grid]
         await settle([*cells, *(self._run_scratch(runner, *grid) for grid in self._grids)])
+
+    def _grid(self, arm: Arm, game: str, size: int) -> controls.Grid:
+        assert arm.grid is not None
+        return controls.Grid(self.design, arm.grid, arm.treatment, game, size)
 
     def _job(self, arm: Arm, game: str, seed: int, size: int | None) -> Job | None:
         treatment = arm.treatment
@@ -123,6 +133,7 @@ class Sweep:
                 size = statistics.median_high(sizes)
             best = await self._choose(runner, arm, game, size)
         except (RunFailedError, GrowrlError) as error:
+            runner.progress.unplanned.pop((arm.name, game), None)
             self._fail(runner, cells, error)
             return
         for cell in cells:
@@ -131,8 +142,7 @@ class Sweep:
 
     async def _choose(self, runner: Runner, arm: Arm, game: str, size: int) -> Treatment:
         """The grid's point with the best validation return."""
-        assert arm.grid is not None
-        grid = controls.Grid(self.design, arm.grid, arm.treatment, game, size)
+        grid = self._grid(arm, game, size)
         scores: dict[controls.Point, float] = {}
 
         async def judge(point: controls.Point) -> None:
@@ -144,10 +154,9 @@ class Sweep:
             judged = [point for point in grid.points if point in scores]
             return max(judged, key=scores.__getitem__, default=None)
 
-        later = len(grid.later_rates) * len(arm.grid.grid_seeds)
-        runner.progress.unplanned[grid] = later * grid.frames
+        runner.progress.unplanned[arm.name, game] = len(grid.later_rates) * grid.frames
         await settle(map(judge, grid.opening))
-        del runner.progress.unplanned[grid]
+        del runner.progress.unplanned[arm.name, game]
         first = leader()
         tried = [p for p in grid.points if p in grid.opening or not first or p[0] == first[0]]
         await settle(judge(point) for point in tried if point not in grid.opening)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+from growrl.runs.display import Display
 from growrl.studies.folder import StudyFolder
 from growrl.studies.progress import StudyProgress
 from growrl.studies.sweep import plan_sweep
@@ -185,4 +186,41 @@ def test_progress_counts_the_frames_that_this_process_has_to_play(swept, out):
     progress.expect(job)  # frames 300 to 800, and its trunk
     progress.unplanned["later"] = 500
     progress.reach(job, 500)
-    assert progress.status(manifest(swept[0])) == (200, 1300, "0/8 runs, waiting for a worker")
+    assert progress.status(manifest(swept[0]), 1) == (200, 1300, "0/8 runs, waiting for a worker")
+
+
+def test_the_time_left_follows_one_workers_mean_speed_and_the_longest_run(swept, out, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("growrl.studies.progress.time.monotonic", lambda: now[0])
+    job = plan_sweep(swept[0] / "study.toml").design.dense(GAME, 0)
+    progress = StudyProgress(StudyFolder(out))
+    progress.expect(job)
+    progress.running, progress.unplanned["later"] = 1, 1000
+    progress.reach(job.origin, 300)
+    now[0] = 300  # a second a frame, and 1,501 frames to go
+
+    def left(workers):
+        return progress.status(manifest(swept[0]), workers)[2].rpartition(", ")[2]
+
+    assert [left(1), left(2), left(9)] == [f"about {n} min left" for n in (25, 13, 8)]
+
+
+def test_the_total_is_known_from_the_start_and_the_last_lines_agree(out, monkeypatch):
+    totals, show = [], Display.progressed
+
+    def progressed(self, frame, frames, status):
+        totals.append(frames)
+        show(self, frame, frames, status)
+
+    monkeypatch.setattr(Display, "progressed", progressed)
+    text = f"""branch_at = 100\n{PLAIN.replace("800", "200")}[arms.grown]
+    schedule.plan = "dendrites"
+    controls = "no-dendrites, scratch"
+    [scratch]
+    shapes = "mlp:8"
+    learning_rates = [0.01, 0.02]
+    stepwise = true
+    """
+    ended = study("sweep", out, text)
+    assert "(100%): 3/3 runs\n3 of 3 runs have finished" in ended.text
+    assert set(totals) == {3 * 100 + 3 * 200}  # a trunk and two branches; the grid and its choice
