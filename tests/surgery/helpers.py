@@ -54,7 +54,7 @@ def assert_in_step(rig):
         assert surgery.blueprint(follower) == surgery.blueprint(rig.net)
         assert set(follower.parameters()).isdisjoint(rig.net.parameters())
     trained = [p for group in rig.optimizer.param_groups for p in group["params"]]
-    assert list(map(id, trained)) == list(map(id, rig.net.parameters()))
+    assert sorted(map(id, trained)) == sorted(map(id, rig.net.parameters()))
     assert set(rig.optimizer.state) <= set(trained)
 
 

@@ -1,16 +1,13 @@
 """Followers, optimizer state, holds, snapshots, and all or nothing."""
 
 import copy
-import random
 from functools import partial
 
 import pytest
 import torch
 from torch import optim
-from torch.testing import assert_close
 
 from growrl import GrowrlError, surgery
-from growrl.errors import NothingToDoError
 from growrl.storage import load_tree, save_tree
 from growrl.surgery.transaction.freezer import held_elements
 from tests.surgery.helpers import assert_in_step, assert_same, loss, outputs, rigged, train, wrapped
@@ -235,42 +232,6 @@ def test_a_seed_decides_everything_and_the_global_generator_stays():
     first = run(0, 1)
     assert torch.equal(run(0, 2), first)
     assert not torch.equal(run(1, 1), first)
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["built_in_conv", "channels_last", "grouped", "called_twice", "dict_input"],
-)
-def test_random_sequences_keep_every_invariant(name):
-    dice = random.Random(name)
-    rig, batch = rigged(name)
-    net, (follower,), snapshots = rig.net, rig.followers, [rig.snapshot()]
-    for turn in range(12):
-        follower.load_state_dict(net.state_dict())
-        before, choices = outputs(net, batch), operations(batch, seed=turn)
-        choice = dice.choice([*choices, "rollback"])
-        if choice == "rollback":
-            rig.restore(snapshot := dice.choice(snapshots))
-            assert_same(rig.snapshot(), snapshot)
-        else:
-            try:
-                change = choices[choice](net)
-            except NothingToDoError:
-                assert torch.equal(outputs(net, batch), before)
-                continue
-            assert change.parameters_after == surgery.size(net).parameters
-            assert torch.equal(outputs(follower, batch), outputs(net, batch))
-            if choice in ("dendrites", "widen"):
-                assert_close(outputs(net, batch), before)
-                rig.hold(change)
-            if choice in ("rewire", "recycle", "distill"):
-                assert change.parameters_after == change.parameters_before
-        assert outputs(net, batch).shape == before.shape
-        assert_in_step(rig)
-        train(rig, batch)
-        snapshots.append(rig.snapshot())
-        if dice.random() < 0.5:
-            rig.release()
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,10 @@ class _Marker(nn.Module):
     def forward(self, sources: Sequence[Tensor], value: Tensor) -> Tensor:
         """A copy of `value` that autograd takes to depend on `sources`."""
         # The anchor gives the output a gradient even if the input is an observation.
-        anchor = torch.zeros((), requires_grad=True)
+        anchor = torch.zeros((), device=value.device, requires_grad=True)
         with torch.enable_grad():
-            return value + 0 * sum((s.sum().nan_to_num(0, 0, 0) for s in sources), anchor)
+            links = (source.sum().to(anchor).nan_to_num(0, 0, 0) for source in sources)
+            return value + 0 * sum(links, anchor)
 
 
 Readers = set[nn.Module | None]
