@@ -83,6 +83,7 @@ SCHEMAS: dict[str, _Schema] = {
     "reshape": _takes(1, shape=_sizes),
     "expand": _takes(1, shape=_sizes),
     "slice": _takes(1, {"stop": _count}, axis=_index, start=_index, step=_count),
+    "take": _takes(2, axis=_index),
     "concat": _takes(range(1, checks.MAX_NODES), axis=_index),
     "pad": _takes(1, before=_indices, after=_indices, value=checks.number),
 }

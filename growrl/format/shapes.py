@@ -129,6 +129,8 @@ def _result(node: Node, inputs: list[Shape], tensors: Mapping[str, Shape]) -> Sh
             axis = given["axis"]
             length = len(range(x[axis])[given["start"] : given.get("stop") : given["step"]])
             return (*x[:axis], length, *x[axis + 1 :])
+        case "take":
+            return (*x[: given["axis"]], *inputs[1], *x[given["axis"] + 1 :])
         case "concat":
             axis = given["axis"]
             fits(len({(len(y), y[:axis], y[axis + 1 :]) for y in inputs}) == 1)

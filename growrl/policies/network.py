@@ -84,6 +84,8 @@ def _apply(node: Node, inputs: list[Tensor]) -> Any:
         case "slice":
             part = slice(given["start"], given.get("stop"), given["step"])
             return x[*[slice(None)] * given["axis"], part]
+        case "take":
+            return x[*[slice(None)] * given["axis"], inputs[1].long()]
         case "concat":
             return torch.cat(inputs, given["axis"])
         case "pad":

@@ -111,6 +111,9 @@ class _Writer:
             case "slice":
                 bounds = given["start"], given.get("stop", 2**62), given["axis"], given["step"]
                 return emit("Slice", x, *([bound] for bound in bounds))
+            case "take":
+                indices = emit("Cast", inputs[1], to=TensorProto.INT64)
+                return emit("Gather", x, indices, axis=given["axis"])
             case "concat":
                 return emit("Concat", *inputs, axis=given["axis"])
             case "pad":

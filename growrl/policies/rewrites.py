@@ -143,6 +143,39 @@ def _minimum(x: Tensor, *rest: Any) -> Tensor | None:
     return None if rest and isinstance(rest[0], Tensor) else -(-x).amax(*rest)
 
 
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    """Integer tensors that index neighbouring axes, as one selection along those axes merged."""
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    first, last = min(used), max(used)
+    if len(used) <= last - first or any(index.dtype == torch.bool for index in used.values()):
+        return None
+    merged: Any = 0
+    for axis, index in used.items():
+        merged = merged * x.shape[axis] + torch.where(index < 0, index + x.shape[axis], index)
+    chosen = x.flatten(first, last).index_select(first, merged.flatten())
+    return chosen.reshape(*x.shape[:first], *merged.shape, *x.shape[last + 1 :])
+
+
+def _gather(x: Tensor, axis: int, index: Tensor, _: bool) -> Tensor | None:
+    """Only with one list of indices, which is expanded along all other axes."""
+    index, rest = index.movedim(axis, -1), x.movedim(axis, -1).shape[:-1]
+    strides = [stride for stride, n in zip(index.stride(), rest, strict=False) if n > 1]
+    if index.shape[:-1] != rest or any(strides):
+        return None
+    return x.index_select(axis, index[(0,) * len(rest)])
+
+
+def _unfold(x: Tensor, *geometry: Sequence[int]) -> Tensor:
+    kernel, dilation, padding, stride = geometry
+    x = functional.pad(x, [padding[1], padding[1], padding[0], padding[0]])
+    rows, columns = (
+        [slice(tap * d, n - (k - 1 - tap) * d, s) for tap in range(k)]
+        for n, k, d, s in zip(x.shape[-2:], kernel, dilation, stride, strict=True)
+    )
+    taps = torch.stack([x[..., row, column] for row in rows for column in columns], -3)
+    return taps.flatten(-2).flatten(-3, -2)
+
+
 def _flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     for axis in axes:
         x = torch.cat(x.split(1, axis)[::-1], axis)
@@ -157,6 +190,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "split_with_sizes": _split,
     "repeat": _repeat,
     "flip": _flip,
+    "index": _index,
+    "gather": _gather,
+    "im2col": _unfold,
     "addmm": lambda y, a, b, beta, alpha: _scaled(a.mm(b), alpha) + _scaled(y, beta),
     "add": lambda x, y, alpha: None if alpha == 1 else x + y * alpha,
     "sub": lambda x, y, alpha: None if alpha == 1 else x - y * alpha,

@@ -61,6 +61,8 @@ def translate(tape: Tape, name: str, given: dict[str, Any], result: Any) -> bool
         tape.add(name, [x], result, axes=[axis % x.ndim for axis in given["dims"]])
     elif name == "slice":
         _slice(tape, x, given, result)
+    elif name == "index_select" and given["index"].ndim and not tape.varies(given["index"]):
+        tape.add("take", [x, given["index"]], result, axis=given["dim"] % x.ndim)
     elif name == "cat":
         parts = [part for part in x if part.numel()]
         tape.add("concat", parts, result, axis=given["dim"] % result.ndim)

@@ -79,6 +79,8 @@ def prepare(node: Node, inputs: list[Shape], tensors: Mapping[str, Array]) -> Fu
         case "slice":
             part = slice(given["start"], given.get("stop"), given["step"])
             return itemgetter((*[slice(None)] * axis, part))
+        case "take":
+            return lambda x, at: x.take(at.astype(np.intp) % x.shape[axis], axis)
         case "concat":
             return lambda *parts: np.concatenate(parts, axis)
         case "pad":

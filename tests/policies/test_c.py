@@ -85,6 +85,21 @@ class ContextGate(growrl.Dendrite):
         return output * torch.tanh(drive.mean(-1, True) + drive.mean(1 + (x.ndim > 2), True))
 
 
+class Sparse(growrl.Dendrite):
+    """Each unit reads three of its layer's inputs."""
+
+    def build(self, layer):
+        self.scales = nn.Parameter(torch.randn(len(layer.weight), 3))
+
+    def forward(self, x, output, earlier):
+        if x.ndim > 2:
+            layer, shape = self.layer, output.shape[2:]
+            x = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
+            x = x.unflatten(2, shape)
+        reads = torch.tensor(np.random.default_rng(0).integers(x.shape[1], size=self.scales.shape))
+        return (x[:, reads] * self.scales[..., *[None] * (x.ndim - 2)]).sum(2).tanh()
+
+
 class Board(nn.Module):
     """Random layers on a boolean board, which may be scaled first and may have its planes last."""
 
@@ -130,7 +145,7 @@ def restructured(seed):
         net = Board(dice)
         shape = net.shape
         growrl.wrap(net, boards(2, shape))
-    kind = dice.choice([growrl.Dendrite, growrl.Dendrite, Gate, ContextGate])
+    kind = dice.choice([growrl.Dendrite, growrl.Dendrite, Gate, ContextGate, Sparse])
     operations = [
         lambda: growrl.add_dendrites(net, kind=kind, activation="softsign", seed=seed),
         lambda: growrl.sparsify(net, dice.choice([0.2, 0.6, 0.95])),

@@ -88,6 +88,12 @@ VECTORS = {
         lambda y: y[:, :1].repeat(1, 3) + y.split([3, 3], 1)[1],
         lambda y: F.pad(y.repeat(1, 2), (1, 2), value=0.5) + y.unbind(1)[2].unsqueeze(-1),
     ),
+    "fixed_indices": side_by_side(
+        lambda y: (y[:, torch.tensor([[0, 2], [-1, 5], [3, 3]])] * torch.tensor([1, 0.5])).sum(2),
+        lambda y: y.view(-1, 2, 3)[:, [0, 1, 1], [2, -1, 0]] + y.index_select(1, torch.arange(3)),
+        lambda y: y.gather(1, torch.tensor([4, 1]).expand(len(y), -1)),
+        lambda y: F.unfold(y.view(-1, 1, 2, 3), 2, (1, 2), 1, (2, 1)),
+    ),
     "in_place": in_place,
     "no_state": lambda net, x: (net.fc(x), None),
     "layer_on_a_vector": lambda net, x: x + net.fc(net.fc.bias),
@@ -235,6 +241,29 @@ def test_an_example_without_a_batch_axis_and_a_network_that_is_one_layer(path):
     assert growrl.runtime.load_policy(path).observation_shape == (6,)
 
 
+def compiled_in_place():
+    net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 4))
+    net.compile(backend="eager")
+    return net
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize(
+    "build",
+    [
+        compiled_in_place,
+        lambda: nn.Sequential(torch.jit.script(nn.Linear(6, 8)), nn.ReLU(), nn.Linear(8, 4)),
+        lambda: nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(4)),
+    ],
+    ids=["compiled", "scripted_part", "lazy"],
+)
+def test_compiled_scripted_and_lazy_networks_export_and_load_into_fresh_ones(build, path):
+    x = torch.randn(4, 6)
+    net = growrl.wrap(build(), x)
+    assert_runs_everywhere(net, x, path)
+    assert_close(growrl.load(path, into=build()).eval()(x), net(x))
+
+
 def remembers(net, x):
     net.previous = net.fc(x) + getattr(net, "previous", 0)
     return net.previous
@@ -252,6 +281,7 @@ UNFAITHFUL = {
     "numpy": (lambda net, x: net.fc(x) if x.numpy().max() < 1e9 else x, "`if` on a tensor"),
     "unknown": (lambda net, x: net.fc(x).cumsum(1), "'cumsum'"),
     "indices": (lambda net, x: net.fc(x) + x.max(1, keepdim=True).indices, "'max'"),
+    "varying_indices": (lambda net, x: net.fc.bias[(x > 0).long()], "'index_select'"),
     "random": (lambda net, x: net.fc(x) + torch.randn(6), "random numbers"),
     "batch_size": (lambda net, x: net.fc(x) / len(x), "changes with the batch size"),
     "lone_observation": (lambda net, x: net.fc(x) * (1 + (len(x) == 1)), "does not compute"),

@@ -81,6 +81,8 @@ class Translation:
                 return View(x.buffer, np.broadcast_to(x.cells, shape))
             case "mean" | "sum" | "max":
                 return self._reduce(op, x, given["axes"]).reshape(*shape)
+            case "take" if not isinstance(inputs[1], View):
+                return View(x.buffer, prepare(node, [], {})(x.cells, inputs[1]))
             case "concat":
                 return self._concat(inputs, given["axis"], shape)
             case "pad":
