@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from growrl import runtime
-    from growrl.compression.search import compress
+    from growrl.compression.launch import compress
     from growrl.errors import GrowrlError, NothingToDoError, PluginError
     from growrl.policies import export, load
     from growrl.runs.scoring import evaluate
@@ -72,7 +72,7 @@ _HOMES = dict.fromkeys(__all__, "surgery") | {
     "Tracker": "tracking.tracker",
     "export": "policies",
     "load": "policies",
-    "compress": "compression.search",
+    "compress": "compression.launch",
     "evaluate": "runs.scoring",
     "report": "studies.report.publish",
     "sweep": "studies.launch",

@@ -18,7 +18,7 @@ from growrl.plugins import find, name_of, running
 # Weights, gradients, two moments, the target network and the tracker's snapshots, in float32.
 _TRAINING_BYTES_PER_PARAMETER = 64
 _WIDEST = 1_000_000
-_SMALLEST_ATARI_SIDE = 36
+SMALLEST_ATARI_SIDE = 36
 _NARROWER = "Choose a narrower network."
 
 
@@ -79,7 +79,7 @@ def _built_in(name: NetworkName, shape: tuple[int, ...], actions: int, heads: He
 
 def _plain(name: NetworkName, shape: tuple[int, ...], actions: int) -> nn.Module:
     if name.kind == "atari":
-        if len(shape) != 3 or min(shape[1:]) < _SMALLEST_ATARI_SIDE:
+        if len(shape) != 3 or min(shape[1:]) < SMALLEST_ATARI_SIDE:
             cause = f"{name} needs stacked screens, such as (4, 80, 80), and these are {shape}."
             raise SettingError("network", cause, "Use an Atari game, or a conv or mlp network.")
         return AtariQNetwork(shape, actions, name.convolutions, name.units[0])

@@ -1,7 +1,12 @@
-"""Shrink a trained policy to a parameter budget, with no more reinforcement learning.
+"""Shrink a trained agent to a budget, with no more reinforcement learning.
 
-Students of several shapes learn to choose as the policy does. The best on validation episodes is
+Students of several shapes learn to choose as the agent does. The best on validation episodes is
 written, and only it and the original play the test episodes.
+
+  growrl compress runs/dense --target-parameters 5% --out small.safetensors
+  growrl compress runs/dense --target-macs 20%,10%,5% --out students
+  growrl compress agent.zip --env CartPole-v1 --keep 95% --out small.safetensors
+  growrl compress weights.pt --network ideas:QNet --env breakout --target-bytes 16k --out ...
 """
 
 import argparse
@@ -14,32 +19,47 @@ from growrl.runs.wording import format_return
 
 
 def configure(parser: Parser) -> None:
-    parser.add_argument("policy", type=as_path, help="a run folder, or a policy file")
-    add_output(parser, "the file to write: NAME.safetensors")
+    parser.add_argument(
+        "policy",
+        type=as_path,
+        help="a run folder or policy file, a Stable-Baselines3 zip, or a .pt file",
+    )
+    add_output(parser, "the file to write: NAME.safetensors; for a list of budgets, a folder")
     add_settings(parser, CompressionSettings)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from growrl.compression.search import compress
+    from growrl.compression.launch import compress
 
     given = given_settings(arguments)
-    result = compress(arguments.policy, out=arguments.out, overwrite=arguments.overwrite, **given)
-    tests = [result.teacher_test, result.student_test]
+    found = compress(arguments.policy, out=arguments.out, overwrite=arguments.overwrite, **given)
+    results = found if isinstance(found, list) else [found]
+    last = results[-1]
+    tested = [
+        (last.teacher, last.teacher_test),
+        *((r.students[0], r.student_test) for r in results),
+    ]
+    others = [(student, None) for student in last.students[1:]] if len(results) == 1 else []
     rows = [
         [
             candidate.name,
             f"{candidate.size.parameters:,}",
-            f"{candidate.size.parameters / result.teacher.size.parameters:.1%}",
+            f"{candidate.size.parameters / last.teacher.size.parameters:.1%}",
             f"{candidate.size.macs:,}",
             format_return(candidate.validation.mean, candidate.validation.sem),
-            format_return(tests[at].mean, tests[at].sem) if at < len(tests) else "",
+            format_return(test.mean, test.sem) if test else "",
         ]
-        for at, candidate in enumerate([result.teacher, *result.students])
+        for candidate, test in [*tested, *others]
     ]
     print()
     print_table(["network", "parameters", "share", "multiply-adds", "validation", "test"], rows)
     print(
-        f"\nReturns are means and standard errors; the test has {len(tests[0].returns)} episodes.\n"
-        f"Played {result.teaching_frames:,} frames for teaching and {result.validation_frames:,} "
-        f"for validation.\nWrote {result.students[0].name} to {arguments.out}"
+        f"\nReturns are means and standard errors; the test has {len(last.teacher_test.returns)} "
+        f"episodes. The temperature was {last.temperature:.3g}.\nPlayed {last.teaching_frames:,} "
+        f"frames for teaching and {last.validation_frames:,} for validation."
     )
+    for result in results:
+        path = result.policy_path
+        print(f"Wrote {result.students[0].name} to {path} ({path.stat().st_size:,} bytes)")
+    if isinstance(found, list):
+        print(f"A table and a curve of them are in {arguments.out}, too.")

@@ -1,8 +1,10 @@
-"""Where a teacher comes from: a policy file, a run folder, or a module."""
+"""Where a teacher comes from: a policy file, a run folder, a foreign file, or a module."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,17 +12,29 @@ from torch import nn
 
 from growrl import surgery
 from growrl.agents.atari import default_conditions
-from growrl.agents.environments import dimensions
-from growrl.agents.evaluation import Act
+from growrl.agents.environments import Environment, dimensions
+from growrl.agents.evaluation import Act, evaluate
+from growrl.agents.seeds import JUDGING_EPISODE, EpisodeSeeds
 from growrl.agents.torch_learner import greedy_action
-from growrl.errors import SettingError
-from growrl.files import PathLike
+from growrl.compression.adapter import Adapter, adapters, read_statistics
+from growrl.compression.sb3_zip import load_agent
+from growrl.compression.settings import CompressionSettings
+from growrl.compression.weights import load_network
+from growrl.errors import GrowrlError, SettingError
+from growrl.files import PathLike, as_path
 from growrl.policies import load
 from growrl.runs.folder import policy_path
 from growrl.runs.scoring import Protocol, open_environment, protocol_for
 from growrl.runtime import load_policy
 
 _HANDED_ON = ("actions", "frames", "seed")
+# The settings that each kind of foreign file takes. A module takes the statistics alone.
+_TAKES = {
+    ".zip": {"network", "statistics"},
+    ".pt": {"network", "statistics", "weights_key"},
+    ".pth": {"network", "statistics", "weights_key"},
+}
+_TRIAL_EPISODES, _TRIAL_FRAMES = 10, 3_000  # for each way to feed a teacher, if several run
 
 
 @dataclass(frozen=True)
@@ -31,12 +45,25 @@ class Teacher:
     act: Act
     protocol: Protocol
     info: dict[str, Any]
+    layout: str | None = None
+    """How a foreign network is given its observations."""
+    trial_frames: int = 0
+    """The frames that were played to find that out."""
 
 
-def read_teacher(source: PathLike | nn.Module, env_name: str | None) -> Teacher:
-    if isinstance(source, nn.Module):
-        return _from_module(source, env_name)
-    path = policy_path(source)
+def read_teacher(source: PathLike | nn.Module, settings: CompressionSettings) -> Teacher:
+    suffix = "" if isinstance(source, nn.Module) else as_path(source).suffix.lower()
+    foreign = isinstance(source, nn.Module) or (suffix in _TAKES and not as_path(source).is_dir())
+    takes = _TAKES.get(suffix, {"statistics"}) if foreign else set()
+    for key in sorted(_TAKES[".pt"] - takes):
+        if getattr(settings, key) is not None:
+            raise SettingError(key, "this kind of teacher has no use for it.", "Leave it out.")
+    if foreign or isinstance(source, nn.Module):
+        return _foreign(source, settings)
+    return _own(policy_path(source), settings.env)
+
+
+def _own(path: Path, env_name: str | None) -> Teacher:
     policy = load_policy(path)
     protocol = protocol_for(policy, path, {"env": env_name} if env_name else {})
     with closing(open_environment(policy, path, protocol)) as env:
@@ -45,15 +72,66 @@ def read_teacher(source: PathLike | nn.Module, env_name: str | None) -> Teacher:
     return Teacher(net.eval(), policy.best, protocol, info)
 
 
-def _from_module(module: nn.Module, env_name: str | None) -> Teacher:
-    if env_name is None:
-        raise SettingError("env", "a module names none.", "Give one, as in env='CartPole-v1'.")
-    protocol = Protocol(env=env_name, **default_conditions(env_name))
-    with closing(protocol.make_environment()) as env:
-        actions, example = dimensions(env)[2], torch.tensor(env.reset(seed=0)[0][None])
-    net = surgery.wrap(surgery.copy_of(module).cpu().eval(), example)
-    if (shape := getattr(net(example), "shape", None)) != (1, actions):
-        cause = f"{env_name} has {actions} actions, and the module's output has the shape {shape}."
+def _foreign(source: PathLike | nn.Module, settings: CompressionSettings) -> Teacher:
+    if not isinstance(source, nn.Module) and not as_path(source).is_file():
+        raise GrowrlError(f"There is no file at {source}. Check the path.")
+    if settings.env is None:
+        what = "a module" if isinstance(source, nn.Module) else source
+        raise SettingError("env", f"{what} names none.", "Give one, as in --env CartPole-v1.")
+    protocol = Protocol(env=settings.env, **default_conditions(settings.env))
+    with closing(protocol.make_environment()) as env, torch.random.fork_rng(devices=[]):
+        shape, _, actions = dimensions(env)
+        example = torch.tensor(env.reset(seed=0)[0][None])
+        statistics = read_statistics(settings.statistics, shape) if settings.statistics else None
+        ways: Iterable[Adapter]
+        if isinstance(source, nn.Module):
+            ways = adapters(surgery.copy_of(source).cpu(), example, statistics)
+        elif (path := as_path(source)).suffix.lower() == ".zip":
+            stated = "statistics" in settings.model_fields_set
+            ways = [load_agent(path, env, settings.network, statistics, stated=stated)]
+        else:
+            net = load_network(path, settings.network, settings.weights_key, env)
+            ways = adapters(net, example, statistics)
+        way, frames = _best(_running(ways, env, settings.env), env, settings.seed)
+    net = surgery.wrap(way, example)
+    return Teacher(net, _actor(net), protocol, {"actions": actions}, way.describe(), frames)
+
+
+def _actor(net: nn.Module) -> Act:
+    return partial(greedy_action, net, torch.device("cpu"))
+
+
+def _running(ways: Iterable[Adapter], env: Environment, name: str) -> list[Adapter]:
+    """Those of `ways` that give a value for each action, and no two that give the same."""
+    env.observation_space.seed(0)
+    batch = torch.stack([torch.as_tensor(env.observation_space.sample()) for _ in range(3)])
+    found: list[tuple[Adapter, torch.Tensor]] = []
+    actions, problems = dimensions(env)[2], []
+    for way in ways:
+        try:
+            with torch.no_grad():
+                values = way.eval()(batch)
+        except Exception as error:  # whatever a user's network makes of a wrong layout
+            problems.append(f"the teacher fails on its observations: {error!s:.150}")
+            continue
+        if values.shape != (len(batch), actions):
+            problems.insert(0, f"the teacher gives {list(values.shape[1:])} values for a state")
+        elif not any(torch.equal(values, other) for _, other in found):
+            found.append((way, values))
+    if not found:
+        cause = f"{name} has {actions} actions, and {problems[0].splitlines()[0]}."
         raise SettingError("env", cause, "Give the one that it learned.")
-    act = partial(greedy_action, net, torch.device("cpu"))
-    return Teacher(net, act, protocol, {"actions": actions})
+    return [way for way, _ in found]
+
+
+def _best(ways: list[Adapter], env: Environment, seed: int) -> tuple[Adapter, int]:
+    """Shapes may not tell the layout, as on a 10x10x10 game, but the return does."""
+    if len(ways) == 1:
+        return ways[0], 0
+    seeds, limits = EpisodeSeeds(seed, "validation"), {"frame_allowance": _TRIAL_FRAMES}
+    played = [
+        evaluate(_actor(way), env, seeds, _TRIAL_EPISODES, first=JUDGING_EPISODE, **limits)
+        for way in ways
+    ]
+    best = max(range(len(ways)), key=lambda at: played[at].mean)
+    return ways[best], sum(result.frames for result in played)

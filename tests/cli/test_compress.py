@@ -10,6 +10,7 @@ from growrl.agents.episodes import EpisodeStream, gather
 from growrl.agents.factory import build_network
 from growrl.agents.seeds import EpisodeSeeds
 from growrl.cli import main
+from growrl.compression.budgets import Scales
 from growrl.compression.students import build_student, shapes_within
 from growrl.runs.scoring import evaluate
 
@@ -45,7 +46,7 @@ def teacher_file(path, env_name, network):
 )
 def test_every_shape_nearly_fills_the_budget(observation, dtype, budget):
     example = torch.zeros(1, *observation, dtype=dtype)
-    shapes = shapes_within(budget, example, 6)
+    shapes = shapes_within({"parameters": budget}, Scales({}), example, 6)
     sizes = [growrl.size(build_student(shape, example, 6, 0)).parameters for shape in shapes]
     assert len(sizes) >= 2 and 0.85 * budget < min(sizes) <= max(sizes) <= budget
 

@@ -1,0 +1,63 @@
+"""What compressing gives, and the table and the curve of several budgets."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from growrl.compression.search import Candidate
+from growrl.files import write_atomically
+from growrl.runs.scoring import PolicyEvaluation
+
+TABLE, CURVE = "budgets.csv", "budgets.png"
+_COLUMNS = ("policy", "network", "parameters", "macs", "bytes", "test_mean", "test_sem")
+
+
+@dataclass(frozen=True)
+class CompressionResult:
+    """The frames are all that had been played when this student was written."""
+
+    policy_path: Path
+    teacher: Candidate
+    students: list[Candidate]  # the best of each shape, the chosen one first
+    teacher_test: PolicyEvaluation
+    student_test: PolicyEvaluation
+    teaching_frames: int
+    validation_frames: int
+    temperature: float
+
+
+def write_overview(folder: Path, results: Sequence[CompressionResult]) -> None:
+    from growrl.tracking.plot import BLUE, GREY, Curves
+
+    teacher, own = results[0].teacher, results[0].teacher_test
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerows(
+        [_COLUMNS, ["", teacher.name, *vars(teacher.size).values(), "", own.mean, own.sem]]
+    )
+    for result in results:
+        path, student, test = result.policy_path, result.students[0], result.student_test
+        sizes = *vars(student.size).values(), path.stat().st_size
+        table.writerow([path.name, student.name, *sizes, test.mean, test.sem])
+    write_atomically(folder / TABLE, text.getvalue().encode())
+
+    figure = Curves(figsize=(9, 3.8), dpi=130, layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, key, label in zip(
+        panels, ("parameters", "macs"), ("parameters", "multiply-adds"), strict=True
+    ):
+        points = [(getattr(r.students[0].size, key), r.student_test) for r in results]
+        sizes, tests = zip(*sorted(points, key=lambda point: point[0]), strict=True)
+        means, errors = [test.mean for test in tests], [test.sem or 0 for test in tests]
+        axes.errorbar(sizes, means, errors, color=BLUE, marker="o", label="students")
+        at = getattr(teacher.size, key)
+        axes.errorbar(at, own.mean, own.sem, color=GREY, fmt="D", label="teacher")
+        axes.axhline(own.mean, color=GREY, linestyle=":")
+        axes.set(xscale="log", xlabel=label)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("test return, ± standard error")
+    panels[0].legend(frameon=False)
+    figure.suptitle(f"{own.protocol.env}, {len(own.returns)} test episodes", parse_math=False)
+    write_atomically(folder / CURVE, figure.png())

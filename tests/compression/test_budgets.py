@@ -1,0 +1,100 @@
+"""Each kind of budget is met by the file that is written, or refused before any work."""
+
+import csv
+
+import pytest
+import torch
+
+import growrl
+from growrl.compression.budgets import Scales
+from growrl.compression.settings import CompressionSettings
+from growrl.compression.students import build_student, shapes_within
+from tests.cli.test_compress import teacher_file
+from tests.studies.helpers import command
+
+QUICK = {"frames": 200, "steps": 2, "rounds": 0, "validation_episodes": 3, "progress": False}
+
+
+@pytest.fixture
+def source(tmp_path):
+    """It has 450 parameters and 384 multiply-adds, and lasts the 30 frames of an episode."""
+    return teacher_file(tmp_path / "t.safetensors", "CartPole-v1", "mlp:64")
+
+
+@pytest.mark.parametrize(
+    "given, read",
+    [
+        ("10%, 5%,0.5%,", (0.1, 0.05, 0.005)),
+        ("6k,600", (6000, 600)),
+        ("1,000,000", (1_000_000,)),
+        ([0.1, 500, "10%"], (0.1, 500)),
+    ],
+)
+def test_budgets_are_read_as_people_write_them(given, read):
+    assert CompressionSettings(target_macs=given).target_macs == read
+
+
+@pytest.mark.parametrize("given", ["6,600", "0,5", "2,5%", "0", "5%,x"])
+def test_a_comma_that_may_be_part_of_a_number_makes_no_list(given):
+    with pytest.raises(growrl.GrowrlError, match="target_macs"):
+        CompressionSettings(target_macs=given)
+
+
+@pytest.mark.parametrize("planes", [4, 10])
+def test_several_shapes_nearly_fill_a_budget_of_multiply_adds(planes):
+    example = torch.zeros(1, 10, 10, planes, dtype=torch.bool)
+    shapes = shapes_within({"macs": 17_000}, Scales({}), example, 6)
+    macs = [growrl.size(build_student(shape, example, 6, 0)).macs for shape in shapes]
+    assert len(macs) >= 2 and 16_000 < min(macs) <= max(macs) <= 17_000
+
+
+def test_the_tightest_of_several_limits_binds(source, tmp_path):
+    out = tmp_path / "s.safetensors"
+    growrl.compress(source, target_parameters="50%", target_macs="25%", out=out, **QUICK)
+    assert 70 < growrl.runtime.load_policy(out).macs <= 96
+    limit = out.stat().st_size + 200
+    growrl.compress(source, target_bytes=limit, out=out, overwrite=True, **QUICK)
+    assert limit - 200 < out.stat().st_size <= limit
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("--target-macs 5", "smallest student for this environment has 6 multiply-adds"),
+        ("--target-bytes 1k", "bytes. Allow at least that"),
+        ("--target-macs 384", "has only 384 multiply-adds"),
+        ("--target-macs 9,20 --keep 95%", "a list goes with no other"),
+        ("--target-macs 20%,10%", "needs a folder"),
+        ("--keep 95% --network ideas:Net", "no use for it"),
+        ("", "No budget is given"),
+    ],
+)
+def test_a_budget_that_cannot_be_met_is_refused_before_any_play(source, tmp_path, words, message):
+    ended = command("compress", source, "--out", tmp_path / "s.safetensors", *words.split())
+    assert ended.status == 2 and message in ended.text and "validation" not in ended.text
+
+
+def test_a_list_gives_a_folder_of_policies_with_a_table_and_a_curve(source, tmp_path):
+    out = tmp_path / "students"
+    words = ["compress", source, "--target-parameters", "20%,30", "--out", out, "--steps", 2]
+    words += ["--frames", 200, "--rounds", 0]
+    assert command(*words).status == 0
+    own, *rows = csv.DictReader((out / "budgets.csv").read_text().splitlines())
+    assert (own["network"], own["parameters"], own["test_mean"]) == ("teacher", "450", "30.0")
+    for row, limit in zip(rows, (90, 30), strict=True):
+        path = out / f"{limit}-parameters.safetensors"
+        assert (row["policy"], int(row["bytes"])) == (path.name, path.stat().st_size)
+        assert int(row["parameters"]) == growrl.runtime.load_policy(path).parameters <= limit
+        assert float(row["test_mean"]) == growrl.evaluate(path).mean
+    assert (out / "budgets.png").read_bytes().startswith(b"\x89PNG")
+    again = command(*words)
+    assert again.status == 2 and "--overwrite" in again.text
+
+
+def test_keep_finds_a_small_student_or_says_that_none_will_do(source, tmp_path, capsys):
+    out = tmp_path / "s.safetensors"
+    result = growrl.compress(source, keep="95%", out=out, **QUICK | {"steps": 400, "frames": 1000})
+    assert result.students[0].size.parameters < 25 and result.student_test.mean >= 0.95 * 30
+    assert capsys.readouterr().out == ""
+    growrl.compress(source, keep="100%", target_parameters=12, out=out, overwrite=True, **QUICK)
+    assert "No student kept 100%" in capsys.readouterr().out
