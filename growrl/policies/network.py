@@ -85,7 +85,8 @@ def _apply(node: Node, inputs: list[Tensor]) -> Any:
             part = slice(given["start"], given.get("stop"), given["step"])
             return x[*[slice(None)] * given["axis"], part]
         case "take":
-            return x[*[slice(None)] * given["axis"], inputs[1].long()]
+            axis, at = given["axis"], inputs[1].long()
+            return x.index_select(axis, at.flatten() % x.shape[axis]).unflatten(axis, at.shape)
         case "concat":
             return torch.cat(inputs, given["axis"])
         case "pad":

@@ -189,7 +189,7 @@ class Builder:
             source = self.spread(source)
         count = source.count if inputs == source.units else self._samples
         output = self._rows(count, units, source.learns or bias.learns or name in self._trains)
-        common = {"source": source, "output": output, "bias": bias}
+        common: dict[str, Any] = {"source": source, "output": output, "bias": bias}
         if is_masked and mask is not None:
             return self._masked(name, weights, mask.ravel()[weights], common)
         by_unit, by_input = np.indices(weights.shape, sparse=True)

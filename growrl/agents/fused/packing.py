@@ -77,8 +77,8 @@ class PackedNetwork:
         ]
         for module, array in self._networks:
             for name, slot in self._slots.items():
-                weights, mask = module.get_parameter(name), mask_for(module, name)
-                weights = weights if mask is None else weights.where(mask, 0)
+                parameter, mask = module.get_parameter(name), mask_for(module, name)
+                weights = parameter if mask is None else parameter.where(mask, 0)
                 _pack(weights, slot.places, array[slot.tensor.offset :])
 
         held, self._trained = held_elements(net), []
