@@ -30,6 +30,7 @@ class Pace:
     rate_factor: Callable[[int], float]  # multiplies the rate that the tracker and scheduler set
     passes: int = 0  # if not 0, all learning is this many passes over the replay after each episode
     noisy: bool = False  # whether noisy layers explore
+    clip_rewards: bool = False
 
 
 class DqnAgent(Agent):
@@ -58,6 +59,8 @@ class DqnAgent(Agent):
         while self.frame < frame and self.episodes != episode:
             action = self._explore(stream.observation)
             observation, reward, terminal, truncated = stream.step(action)
+            if pace.clip_rewards:
+                reward = max(-1.0, min(1.0, reward))
             replay.add(action, scale(reward) if scale else reward, observation, terminal)
             self.frame += 1
             if self.frame % _RATE_EVERY == 0:

@@ -11,7 +11,7 @@ from torch import nn
 
 from growrl.agents.layers import ActorCriticHead, DuelingHead, make_noisy
 from growrl.agents.names import NetworkName, parse_network
-from growrl.agents.networks import AtariQNetwork, ConvQNetwork, MlpQNetwork, stream
+from growrl.agents.networks import AtariQNetwork, ConvQNetwork, MlpQNetwork, PixelQNetwork, stream
 from growrl.errors import GrowrlError, SettingError
 from growrl.plugins import find, name_of, running
 
@@ -78,11 +78,12 @@ def _built_in(name: NetworkName, shape: tuple[int, ...], actions: int, heads: He
 
 
 def _plain(name: NetworkName, shape: tuple[int, ...], actions: int) -> nn.Module:
-    if name.kind == "atari":
+    if name.convolutions:
         if len(shape) != 3 or min(shape[1:]) < SMALLEST_ATARI_SIDE:
             cause = f"{name} needs stacked screens, such as (4, 80, 80), and these are {shape}."
             raise SettingError("network", cause, "Use an Atari game, or a conv or mlp network.")
-        return AtariQNetwork(shape, actions, name.convolutions, name.units[0])
+        kind = AtariQNetwork if name.kind == "atari" else PixelQNetwork
+        return kind(shape, actions, name.convolutions, name.units[0])
     if name.kind == "mlp":
         return MlpQNetwork(shape, actions, name.units)
     if len(shape) != 3 or min(shape[:2]) < 3:

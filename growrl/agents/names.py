@@ -51,7 +51,7 @@ def short_name(name: str) -> str:
 class NetworkName:
     """A parsed network name. `str` gives its clean spelling."""
 
-    kind: Literal["conv", "mlp", "atari", "factory"]
+    kind: Literal["conv", "mlp", "atari", "pixels", "factory"]
     units: tuple[int, ...] = ()
     channels: int = 0
     bottleneck: int | None = None
@@ -62,15 +62,15 @@ class NetworkName:
         if self.kind == "factory":
             return name_of(self.factory)
         widths = "x".join(map(str, self.units))
-        if self.kind == "atari":
-            return f"atari:{'-'.join(map(str, self.convolutions))}x{widths}"
+        if self.convolutions:
+            return f"{self.kind}:{'-'.join(map(str, self.convolutions))}x{widths}"
         if self.kind == "mlp":
             return f"mlp:{widths}"
         return f"conv:{self.channels}{f'-{self.bottleneck}' if self.bottleneck else ''}x{widths}"
 
 
 def parse_network(name: Any) -> NetworkName:
-    """Read `conv:16x128`, `conv:10-2x16`, `mlp:64x64`, `atari:32-64-64x384` or `module:factory`."""
+    """Read a built-in network's name, such as `conv:16x128`, or `module:factory`."""
     text = "".join(str(name).lower().split()).replace("\N{MULTIPLICATION SIGN}", "x")
     width = r"0*[1-9]\d{0,8}"
     if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})", text):
@@ -79,15 +79,17 @@ def parse_network(name: Any) -> NetworkName:
         if text.count("x") >= _MOST_LAYERS:
             raise GrowrlError(f"an mlp may have at most {_MOST_LAYERS} hidden layers. Give fewer")
         return NetworkName("mlp", tuple(map(int, text[4:].split("x"))))
-    if match := re.fullmatch(rf"atari:({width})-({width})-({width})x({width})", text):
-        *channels, units = map(int, match.groups())
-        return NetworkName("atari", (units,), convolutions=tuple(channels))
-    kinds = ("conv", "mlp", "atari")
+    if match := re.fullmatch(rf"(atari|pixels):({width})-({width})-({width})x({width})", text):
+        *channels, units = map(int, match.groups()[1:])
+        family: Any = match[1]
+        return NetworkName(family, (units,), convolutions=tuple(channels))
+    kinds = ("conv", "mlp", "atari", "pixels")
     kind = text.partition(":")[0]
     if callable(name) or (kind not in kinds and re.search(r":[^\W\d]|:<|[/\\]", text)):
         return NetworkName("factory", factory=check_name("network", name))
     hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(
         f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100, "
-        "atari:32-64-64x384 or package.module:factory, with widths of at least 1."
+        "atari:32-64-64x384, pixels:16-32-32x128 or package.module:factory, with widths of at "
+        "least 1."
     )

@@ -102,7 +102,7 @@ def _families(budget: Budget, observation: tuple[int, ...]) -> Iterator[tuple[st
         most = min(math.sqrt(parameters) / 25, _CONV_MACS * macs / 4 / math.prod(observation))
         for share in (0.5, 1):
             wide = max(1, round(share * most))
-            yield f"atari:{wide}-{wide}-{wide}x{{0}}", 0
+            yield f"pixels:{wide}-{2 * wide}-{2 * wide}x{{0}}", 0
     else:
         height, width, planes = observation
         places = (height - 2) * (width - 2)

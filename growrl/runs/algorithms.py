@@ -78,6 +78,7 @@ class Dqn:
             rate_factor=_decay(settings),
             passes=settings.passes,
             noisy=settings.noisy,
+            clip_rewards=settings.clip_rewards,
         )
         stream = EpisodeStream(_training_env(settings)(), EpisodeSeeds(settings.seed, "training"))
         scale = RewardScale() if settings.standardize_rewards else None

@@ -61,6 +61,27 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
         "epsilon_frames": 5_000,
         "test_episodes": 10,
     },
+    "atari-small": {
+        "network": "pixels:16-32-32x128",
+        "preprocessing": "40x40",
+        "frame_skip": 4,
+        "dueling": True,
+        "clip_rewards": True,
+        "frames": 300_000,
+        "optimizer": "adam",
+        "learning_rate": 5e-4,
+        "optimizer_eps": 1.5e-5,
+        "decay_to": 0.1,
+        "loss": "mse",
+        "n_step": 5,
+        "update_every": 4,
+        "target_every": 250,
+        "learning_starts": 10_000,
+        "epsilon_end": 0.01,
+        "epsilon_frames": 40_000,
+        "validation_episodes": 10,
+        "test_episodes": 10,
+    },
     "ppo": {
         "agent": "ppo",
         "network": "mlp:128x128",
@@ -127,8 +148,8 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     atari = bool(conditions) or looks_like_atari(named.env)
     usual: Recipe = "fast" if is_minatar(environment_id(named.env)) else "atari" if atari else "mlp"
     recipe = named.recipe if "recipe" in given else usual
-    base = merge(RECIPES[recipe], {"recipe": recipe}, strategy_settings(named.strategy, recipe))
-    base |= conditions
+    base = merge(conditions, RECIPES[recipe], strategy_settings(named.strategy, recipe))
+    base["recipe"] = recipe
     if recipe == "ppo" and is_minatar(environment_id(named.env)):
         base |= {key: getattr(named, key) for key in ("network", "frames")}
     if recipe == "mlp" and named.env == "MountainCar-v0":

@@ -11,14 +11,21 @@ from growrl.options import MOST_EPISODES, Count, Options
 from growrl.plugins import plugin_setting
 from growrl.tracking.schedule import Schedule
 
-Recipe = Literal["fast", "reference", "mlp", "atari", "ppo"]
+Recipe = Literal["fast", "reference", "mlp", "atari", "atari-small", "ppo"]
 Strategy = Literal["static", "grow", "prune", "grow-prune"]
 
 # What learning without replay amounts to: each transition once, as it happens.
 WITHOUT_REPLAY: dict[str, Any] = dict.fromkeys(
     ("replay_capacity", "batch_size", "n_step", "update_every"), 1
 )
-_DQN_SWITCHES = ("double_q", "dueling", "noisy", "prioritized", "standardize_rewards")
+_DQN_SWITCHES = (
+    "double_q",
+    "dueling",
+    "noisy",
+    "prioritized",
+    "standardize_rewards",
+    "clip_rewards",
+)
 
 
 def _device(name: str) -> str:
@@ -40,7 +47,7 @@ class Settings(Options):
     recipe: Recipe = "reference"
     """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
     network: Annotated[Any, AfterValidator(_network), plugin_setting("network")[1]] = "conv:16x128"
-    """The start: conv:16x128, conv:10-2x16, mlp:100, atari:32-64-64x384, module:factory."""
+    """The start: conv:16x128, conv:10-2x16, mlp:100, pixels:16-32-32x128, module:factory."""
     action_values: Annotated[Any, *plugin_setting("function")] | None = None
     """A function from your network's outputs to action values, as module:name (C51, quantiles)."""
     strategy: Strategy = "static"
@@ -113,6 +120,8 @@ class Settings(Options):
     """Give a built-in network's linear layers learned noise, which explores in training."""
     standardize_rewards: bool = False
     """Learn from rewards standardised by the mean and deviation of all so far."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to between -1 and 1. Returns are still reported unclipped."""
     passes: Count = Field(default=0, ge=0, le=1000)
     """Passes over each rollout (PPO), or over the replay after each episode (DQN; 0: sample)."""
     replay: bool = True
