@@ -110,6 +110,20 @@ def across_games(samples: Sequence[Sample], seed: int = 0) -> tuple[Estimate, Es
     return mean, chance
 
 
+def profile(
+    returns: Sequence[Sequence[float]], references: Sequence[Sequence[float]]
+) -> tuple[Floats, Floats]:
+    """Every run's return relative to its game's mean reference, rising, and the share above each.
+
+    Both arguments hold one list a game. Games weigh the same.
+    """
+    games = zip(returns, references, strict=True)
+    ratios = np.concatenate([relative(own, np.mean(reference)) for own, reference in games])
+    weights = np.concatenate([np.full(len(own), 1 / len(own) / len(returns)) for own in returns])
+    order = np.argsort(ratios)
+    return ratios[order], 1 - weights[order].cumsum()
+
+
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     """The places of the (size, return) points that no other beats, smallest first."""
     front: list[int] = []

@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import pytest
 from PIL import Image
 
+from growrl.studies.intervals import profile
 from growrl.studies.report.cautions import cautions
 from growrl.studies.report.comparisons import compare_all
 from growrl.studies.report.drawing import set_apart
@@ -16,6 +17,7 @@ DENSE = {"breakout": [10, 12, 8, 11, 9], "freeway": [50, 40, 60, 55, 45]}
 HALF = {game: [score / 2 for score in scores] for game, scores in DENSE.items()}
 SHUFFLED = {game: scores[::-1] for game, scores in DENSE.items()}
 NAMES = ["<script>alert(1)</script>", "=SUM(A1,B1)", 'a|b *c* [d](e) "é" $x^$', "_under"]
+FIGURES = ("relative", "profile", "size", "macs", "bytes", "curves")
 
 
 class Page(HTMLParser):
@@ -45,9 +47,9 @@ def report(tmp_path_factory):
 def test_the_page_needs_no_other_file(report):
     tags = Page(report[0] / "report.html").tags
     links = [value for _, own in tags for key, value in own.items() if key in ("src", "href")]
-    assert len(links) == 3
+    assert len(links) == len(FIGURES)
     assert all(link.startswith("data:image/png;base64,") for link in links)
-    for name in ("relative", "size", "curves"):
+    for name in FIGURES:
         assert f"]({name}.png)" in (report[0] / "report.md").read_text(encoding="utf-8")
         with Image.open(report[0] / f"{name}.png") as picture:
             assert picture.width > 1000
@@ -58,7 +60,7 @@ def test_it_states_seeds_frames_and_verdicts(report):
     assert "Seeds for each arm and game: 5. Frames a run: 1,000" in text
     assert "| half | 50.0% | 5, paired | 0.50 [0.50, 0.50] | 0.00 [0.00, 0.31] | lower |" in text
     assert re.search(r"\| same \| 25.0% \| 5, unpaired \| 1.00 .* no detectable difference", text)
-    assert "| dense | 0-4 | 1,000 | 64,000 | 64,000 | 10.00 [8.04, 11.96] |" in text
+    assert "| dense | 0-4 | 1,000 | 64,000 | 64,000 | 64,000 | 10.00 [8.04, 11.96] |" in text
     assert re.search(r"\| half \| same \| all \(IQM\) \| 200% \|.*\| lower \|", text)
     assert "no detectable difference" in report[1]
 
@@ -85,6 +87,30 @@ def test_arm_names_stay_text(report):
     for file in ("runs.csv", "comparisons.csv"):
         arms = list(dict.fromkeys(row["arm"] for row in sheet(report[0] / file)))
         assert arms[-4:] == [NAMES[0], "'=SUM(A1,B1)", *NAMES[2:]]
+
+
+def test_each_figure_is_also_a_pdf_and_an_svg_at_column_width(report):
+    for name in FIGURES:
+        pdf = (report[0] / f"{name}.pdf").read_bytes()
+        assert re.search(rb"/MediaBox \[ 0 0 234 ", pdf) and b"/Type3" not in pdf
+        assert 'width="234pt"' in (report[0] / f"{name}.svg").read_text(encoding="utf-8")
+
+
+def test_tables_and_methods_are_latex_in_which_names_stay_text(report):
+    table = (report[0] / "relative.tex").read_text(encoding="utf-8")
+    assert r"half & 50.0\% & 5, paired & 0.50 {[}0.50, 0.50{]} &" in table
+    assert r"\textless{}script\textgreater{}alert(1)" in table
+    assert r"\$x\textasciicircum{}\$ &" in table and "\n\\_under &" in table
+    assert len(list(report[0].glob("*.tex"))) == 5  # and the controls, two games and the methods
+    methods = (report[0] / "methods.tex").read_text(encoding="utf-8")
+    assert "on breakout, freeway for 1,000 frames a run" in methods
+    assert "each arm and game was 5." in methods and r"95\% intervals" in methods
+
+
+def test_a_profile_weighs_games_alike():
+    ratios, shares = profile([[5], [10, 20, 40]], [[10], [20, 20]])
+    assert ratios.tolist() == [0.5, 0.5, 1, 2]
+    assert shares[1:].tolist() == pytest.approx([1 / 3, 1 / 6, 0])
 
 
 def test_only_arms_of_one_size_are_set_apart():

@@ -1,15 +1,21 @@
-"""A report as Markdown, and the page made from that. All text is escaped here."""
+"""A report as Markdown, the page made from that, and its parts for a paper."""
 
 import base64
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
+
+from growrl.studies.report import drawing, latex
 
 PAGE = "report.html"
+_FIRST_NAMES = (
+    r"report\.(html|md)|(relative|size|curves|tuning(-\d+)?)\.png|(runs|comparisons|trials)\.csv"
+)
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _HEAD = f"""<!doctype html>
 <html lang="en">
@@ -40,7 +46,7 @@ class Table(NamedTuple):
 class Document:
     def __init__(self, title: str) -> None:
         self._title, self._blocks = title, [f"# {_literal(title)}"]
-        self._pictures: dict[str, bytes] = {}
+        self._files: dict[str, bytes] = {}
 
     def heading(self, text: str, level: int = 2) -> None:
         self._blocks.append(f"{'#' * level} {_literal(text)}")
@@ -52,30 +58,42 @@ class Document:
         if items:
             self._blocks.append("\n".join(f"- **Caution:** {_literal(item)}" for item in items))
 
-    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 1) -> None:
+    def methods(self, paragraph: str) -> None:
+        self.text(paragraph)
+        self._files["methods.tex"] = f"{latex.literal(paragraph)}\n".encode()
+
+    def table(
+        self, name: str, header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 1
+    ) -> None:
         """The first `words` columns and the last hold words, and are set flush left."""
+        self._files[f"{name}.tex"] = latex.tabular(header, rows, words).encode()
         rule = [*["---"] * words, *["---:"] * (len(header) - words - 1), "---"]
         lines = [map(_literal, header), rule, *(map(_literal, row) for row in rows)]
         self._blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
-    def picture(self, file: str, png: bytes, caption: str) -> None:
-        self._pictures[file] = png
-        self._blocks += [f"![{file}]({file})", _literal(caption)]
+    def figure(self, name: str, draw: Callable[[drawing.Layout], Figure], caption: str) -> None:
+        for layout in drawing.LAYOUTS:
+            self._files |= layout.files(name, draw)
+        self._blocks += [f"![{name}.png]({name}.png)", _literal(caption)]
 
     def files(self) -> dict[str, bytes]:
-        """The page, which needs no other file and runs no script; the Markdown; its pictures."""
+        """The page, which needs no other file and runs no script; the Markdown; the parts."""
         markdown = "\n\n".join(self._blocks) + "\n"
         body = MarkdownIt("js-default").render(markdown)
-        for file, png in self._pictures.items():
-            data = base64.b64encode(png).decode()
+        for file in re.findall('<img src="(.+?)"', body):
+            data = base64.b64encode(self._files[file]).decode()
             body = body.replace(f'<img src="{file}"', f'<img src="data:image/png;base64,{data}"')
         title = f"<title>{html.escape(self._title)}</title>"
         page = f"{_HEAD}{title}\n<style>{_STYLE}</style>\n{body}</html>\n"
-        return {PAGE: page.encode(), "report.md": markdown.encode(), **self._pictures}
+        return {PAGE: page.encode(), "report.md": markdown.encode(), **self._files}
 
 
-def is_report(page: Path) -> bool:
-    return page.is_file() and page.read_bytes().startswith(_HEAD.encode())
+def of_release_1(path: Path) -> bool:
+    """Whether `path` is a part of a report from before reports kept a list of their files."""
+    page = path.with_name(PAGE)
+    if not re.fullmatch(_FIRST_NAMES, path.name) or not page.is_file():
+        return False
+    return page.read_bytes().startswith(_HEAD.encode())
 
 
 def _literal(text: str) -> str:

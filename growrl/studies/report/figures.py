@@ -4,25 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from growrl.studies.intervals import Estimate, mean_interval
+from growrl.studies.intervals import Estimate, mean_interval, profile
 from growrl.studies.records import Result
 from growrl.studies.report import drawing
 from growrl.studies.report.comparisons import Comparisons
+from growrl.studies.report.drawing import Layout
 from growrl.studies.report.evidence import Evidence
 
+SIZES = {"parameters": "parameters", "macs": "multiply-adds", "policy_bytes": "bytes"}
 _MARKS = {"growth": "^", "cut or other step": "v", "rollback": "x"}
 _LARGEST_RATIO = 10  # further out, one arm would squeeze all others into a line
 
 
-def relative_returns(evidence: Evidence, comparisons: Comparisons) -> bytes:
+def relative_returns(evidence: Evidence, comparisons: Comparisons, layout: Layout) -> Figure:
     """Across games: relative return against size, and the probability of improvement."""
     rows = [(n, comparisons.get((arm, evidence.baseline))) for n, arm in enumerate(evidence.arms)]
-    figure = drawing.new_figure(max(4.2, 0.32 * len(rows) + 1))
-    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+    figure, (left, right) = layout.side_by_side(2, len(rows))
     points = [(1.0, 1.0)]
     sizes = iter(drawing.set_apart([1.0, *(c.size for _, c in rows if c)]))
     left.plot(next(sizes), 1, **drawing.look(0))
@@ -33,46 +36,66 @@ def relative_returns(evidence: Evidence, comparisons: Comparisons) -> bytes:
         if comparison:
             value, reach = _bar(comparison.overall, _LARGEST_RATIO)
             points.append((comparison.size, value))
-            left.errorbar(next(sizes), value, reach, capsize=3, **drawing.look(place))
+            left.errorbar(next(sizes), value, reach, **drawing.look(place))
             value, reach = _bar(comparison.improvement)
-            right.errorbar(value, place, xerr=reach, capsize=3, **drawing.look(place))
+            right.errorbar(value, place, xerr=reach, **drawing.look(place))
     drawing.draw_front(left, points)
     drawing.size_axis(left, share=True)
     low, high = left.get_ylim()
     left.set_ylim(min(low, 0.5), max(high, 1.1))
     left.set(xlabel="parameters, as a share of the baseline's", ylabel="relative test return (IQM)")
-    right.set_yticks(range(len(rows)), list(map(drawing.short, evidence.arms)))
+    right.set_yticks(range(len(rows)), list(map(layout.short, evidence.arms)))
     right.set(xlabel="probability of improvement", xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5))
-    return drawing.png(figure)
+    return figure
 
 
-def return_against_size(evidence: Evidence) -> bytes:
-    figure, cells = drawing.panels(len(evidence.games), len(evidence.arms) + 1)
+def performance_profile(evidence: Evidence, layout: Layout) -> Figure:
+    figure, (cell,) = layout.panels(1, len(evidence.arms))
+    axes, lines, baseline = figure.add_subplot(cell), {}, evidence.baseline
+    for place, arm in enumerate(evidence.arms):
+        if games := evidence.shared_games(arm, baseline):
+            own, theirs = ([evidence.returns(a, g) for g in games] for a in (arm, baseline))
+            ratios, shares = profile(own, theirs)
+            at = np.clip([min(0, ratios[0]), *ratios], -_LARGEST_RATIO, _LARGEST_RATIO)
+            (lines[arm],) = axes.step(at, [1, *shares], where="post", **_line(place))
+    axes.axvline(1, color=drawing.INK, linewidth=0.8, linestyle=":")
+    axes.set(xlabel="test return, relative to the baseline's mean", ylabel="share of runs above it")
+    layout.legend(figure, list(lines.values()), list(lines))
+    return figure
+
+
+def return_against_size(evidence: Evidence, measure: str, layout: Layout) -> Figure:
+    """`measure` is one of `SIZES`."""
+    figure, cells = layout.panels(len(evidence.games), len(evidence.arms) + 1)
     for game, cell in zip(evidence.games, cells, strict=True):
         axes, points, bars = figure.add_subplot(cell), [], []
         arms = evidence.arms_of(game)
-        means = [evidence.parameters(arm, game) for arm in arms]
-        for arm, mean, at in zip(arms, means, drawing.set_apart(means), strict=True):
+        runs = [evidence.runs(arm, game).values() for arm in arms]
+        # A network that has no multiply-add on record still needs a place on a log scale.
+        sizes = [np.array([max(getattr(r.summary, measure), 1) for r in own]) for own in runs]
+        means = [float(own.mean()) for own in sizes]
+        for arm, own, mean, at in zip(arms, sizes, means, drawing.set_apart(means), strict=True):
             look, returns = drawing.look(evidence.arms.index(arm)), evidence.returns(arm, game)
-            sizes = [r.summary.parameters * at / mean for r in evidence.runs(arm, game).values()]
-            axes.plot(sizes, returns, linestyle="", markersize=3, alpha=0.35, **look)
+            axes.plot(
+                own * at / mean, returns, linestyle="", markersize=_small(), alpha=0.35, **look
+            )
             value, reach = _bar(mean_interval(returns))
             points.append((mean, value))
             bars.append((at, value, reach, look))
         low, high = axes.get_ylim()  # of the seeds: the interval of two would dwarf them
         for size, value, reach, look in bars:
-            axes.errorbar(size, value, reach, capsize=3, elinewidth=1, **look)
+            axes.errorbar(size, value, reach, elinewidth=0.8, **look)
         front = drawing.draw_front(axes, points)
         drawing.size_axis(axes)
         room = (high - low) * 0.15
         axes.set_ylim(max(low - room, 0) if low > 0 else low - room, high + room)
-        axes.set(title=game, xlabel="parameters", ylabel="test return")
+        axes.set(title=game, xlabel=SIZES[measure], ylabel="test return")
     keys = [Line2D([], [], linestyle="", **drawing.look(n)) for n in range(len(evidence.arms))]
-    drawing.add_legend(figure, [*keys, front], [*evidence.arms, "Pareto front"])
-    return drawing.png(figure)
+    layout.legend(figure, [*keys, front], [*evidence.arms, "Pareto front"])
+    return figure
 
 
-def learning_curves(evidence: Evidence) -> bytes:
+def learning_curves(evidence: Evidence, layout: Layout) -> Figure:
     arms = evidence.arms
     marked = [
         arm
@@ -80,7 +103,7 @@ def learning_curves(evidence: Evidence) -> bytes:
         if any(run.marks for game in evidence.games for run in evidence.runs(arm, game).values())
     ]
     strip = 0.1 * (len(marked) + 1)
-    figure, cells = drawing.panels(len(evidence.games), len(arms) + len(_MARKS), 3.2 + strip)
+    figure, cells = layout.panels(len(evidence.games), len(arms) + len(_MARKS), 1 + strip / 3)
     for game, cell in zip(evidence.games, cells, strict=True):
         if marked:
             rows = cell.subgridspec(2, 1, height_ratios=(2.6, strip), hspace=0)
@@ -99,8 +122,12 @@ def learning_curves(evidence: Evidence) -> bytes:
     keys = [Line2D([], [], **_line(place)) for place in range(len(arms))]
     marks = _MARKS if marked else {}
     keys += [Line2D([], [], color=drawing.GREY, marker=m, linestyle="") for m in marks.values()]
-    drawing.add_legend(figure, keys, [*arms, *marks])
-    return drawing.png(figure)
+    layout.legend(figure, keys, [*arms, *marks])
+    return figure
+
+
+def _small() -> float:
+    return float(0.6 * rcParams["lines.markersize"])
 
 
 def _line(place: int) -> dict[str, Any]:
@@ -115,7 +142,7 @@ def _draw_curve(axes: Axes, runs: Sequence[Result], place: int) -> None:
     frames = min(curves, key=lambda curve: curve[0, -1])[0]
     returns = np.array([np.interp(frames, *curve) for curve in curves])
     mean, line = returns.mean(axis=0), _line(place)
-    axes.plot(frames, mean, linewidth=1.4, zorder=2 + (place == 0), **line)
+    axes.plot(frames, mean, zorder=2 + (place == 0), **line)
     if len(curves) > 1:
         error = returns.std(axis=0, ddof=1) / np.sqrt(len(curves))
         axes.fill_between(frames, mean - error, mean + error, color=line["color"], alpha=0.15, lw=0)
@@ -128,7 +155,7 @@ def _draw_marks(axes: Axes, runs: Sequence[Result], row: int, colour: str) -> No
             kind = "growth" if name in run.growth else "cut or other step"
             frames.setdefault(name if name == "rollback" else kind, set()).add(frame)
     for kind, where in frames.items():
-        style: dict[str, Any] = {"marker": _MARKS[kind], "markersize": 4, "alpha": 0.7}
+        style: dict[str, Any] = {"marker": _MARKS[kind], "markersize": _small(), "alpha": 0.7}
         axes.plot(sorted(where), [row] * len(where), linestyle="", color=colour, **style)
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from growrl.errors import GrowrlError
 from growrl.files import OwnFiles, PathLike, as_path
 from growrl.studies.folder import StudyFolder
-from growrl.studies.report import drawing, sections
+from growrl.studies.report import sections
 from growrl.studies.report.cautions import cautions
 from growrl.studies.report.comparisons import Comparisons, compare_all
-from growrl.studies.report.document import PAGE, Document, Table, is_report
+from growrl.studies.report.document import PAGE, Document, Table, of_release_1
 from growrl.studies.report.evidence import gather
+from growrl.studies.report.methods import methods
 from growrl.studies.report.sheets import sheets
 from growrl.studies.report.trials import write_trials
 
@@ -48,17 +49,17 @@ def report(
     if evidence.results:
         document.text(sections.scope(evidence))
     document.cautions(doubts)
-    with drawing.styled():
-        if evidence.results:
-            sections.write_comparisons(document, evidence, comparisons)
-        for number, (title, tuning) in enumerate(evidence.tunings, 1):
-            document.heading("Tuning" if title == evidence.title else f"Tuning: {title}")
-            write_trials(document, tuning, "tuning.png" if number == 1 else f"tuning-{number}.png")
+    if evidence.results:
+        sections.write_comparisons(document, evidence, comparisons)
+    for number, (title, tuning) in enumerate(evidence.tunings, 1):
+        document.heading("Tuning" if title == evidence.title else f"Tuning: {title}")
+        write_trials(document, tuning, "tuning" if number == 1 else f"tuning-{number}")
     if evidence.results:
         document.heading("Method")
+        document.methods(methods(evidence, comparisons))
         document.text(*sections.METHOD)
     files = document.files() | sheets(evidence, comparisons)
-    own = OwnFiles(out, "report", lambda path: path.name in files and is_report(out / PAGE))
+    own = OwnFiles(out, "report", of_release_1)
     if not overwrite and (foreign := own.foreign(files)):
         raise GrowrlError(
             f"{foreign[0]} is no part of a report, or was edited. Give another --out, or replace "

@@ -1,9 +1,11 @@
 """The parts of a report that compare arms."""
 
 import statistics
+from functools import partial
 
 from growrl.runs.wording import counted
 from growrl.studies.intervals import RESAMPLES, mean_interval
+from growrl.studies.jobs import slug
 from growrl.studies.report import figures, wording
 from growrl.studies.report.comparisons import Comparison, Comparisons, verdict
 from growrl.studies.report.document import Document, Table
@@ -11,13 +13,11 @@ from growrl.studies.report.evidence import Evidence
 
 _APART = "Arms of about one size are set side by side."
 METHOD = (
-    "A run's return is the mean over its test episodes, on which nothing was chosen. Brackets hold "
-    "95% intervals over seeds: Student's for a mean, and Fieller's for a game's ratio of means.",
-    "Across games, the figure is the interquartile mean (IQM) of run-by-run ratios, each game "
-    "weighing the same. Runs that share a checkpoint are paired; otherwise each run is set against "
-    "each run of the other arm. The probability of improvement is the share of those ratios above "
-    f"1, ties counting half. Both intervals come from {RESAMPLES:,} resamples of the seeds within "
-    "each game, widened for small samples.",
+    "Brackets hold the intervals. Across games, the figure is the interquartile mean (IQM) of "
+    "run-by-run ratios, each game weighing the same. Runs that share a checkpoint are paired; "
+    "otherwise each run is set against each run of the other arm. The probability of improvement "
+    "is the share of those ratios above 1, ties counting half. Both intervals come from "
+    f"{RESAMPLES:,} resamples of the seeds within each game, widened for small samples.",
     "An interval that includes 1 reads as no detectable difference. That is not equality: any "
     "value inside the interval remains plausible. Intervals are not adjusted for their number, so "
     "about one in twenty will miss. They speak of these games, and of no others.",
@@ -48,23 +48,31 @@ def headline(evidence: Evidence, comparisons: Comparisons) -> Table:
 def write_comparisons(document: Document, evidence: Evidence, comparisons: Comparisons) -> None:
     if (table := headline(evidence, comparisons)).rows:
         document.heading(f"Against {evidence.baseline}")
-        document.table(*table)
+        document.table("relative", *table)
         caption = f"Across games, with 95% intervals. The grey line is the Pareto front. {_APART}"
-        document.picture("relative.png", figures.relative_returns(evidence, comparisons), caption)
+        draw = partial(figures.relative_returns, evidence, comparisons)
+        document.figure("relative", draw, caption)
+        caption = (
+            "Performance profiles: the share of an arm's runs that score above each multiple of "
+            "the baseline's mean on their game. Games weigh the same. There are no intervals."
+        )
+        document.figure("profile", partial(figures.performance_profile, evidence), caption)
     _write_controls(document, evidence, comparisons)
     document.heading("Return against size")
     caption = "Means over seeds with 95% intervals, which the frame may cut. Faint marks are runs."
-    document.picture("size.png", figures.return_against_size(evidence), f"{caption} {_APART}")
+    for name, measure in zip(("size", "macs", "bytes"), figures.SIZES, strict=True):
+        draw = partial(figures.return_against_size, evidence, measure)
+        document.figure(name, draw, f"Against {figures.SIZES[measure]}. {caption} {_APART}")
     document.heading("Learning curves")
     caption = (
         "Means over seeds, with a band of one standard error. Any marks below show where a phase "
         "began in some seed, one row an arm."
     )
-    document.picture("curves.png", figures.learning_curves(evidence), caption)
+    document.figure("curves", partial(figures.learning_curves, evidence), caption)
     document.heading("Game by game")
-    for game in evidence.games:
+    for number, game in enumerate(evidence.games, 1):
         document.heading(game, 3)
-        document.table(*_game_table(evidence, comparisons, game))
+        document.table(f"game-{number}-{slug(game)}", *_game_table(evidence, comparisons, game))
     if evidence.grid:
         _write_grids(document, evidence)
 
@@ -106,7 +114,7 @@ def _write_controls(document: Document, evidence: Evidence, comparisons: Compari
         for game, sample in c.samples.items():
             part = evidence.parameters(c.arm, game) / evidence.parameters(c.reference, game)
             rows.append(["", "", game, wording.share(part), str(sample.seeds), *_on_game(c, game)])
-    document.table(header, rows, words=3)
+    document.table("controls", header, rows, words=3)
 
 
 def _game_table(evidence: Evidence, comparisons: Comparisons, game: str) -> Table:
@@ -142,4 +150,4 @@ def _write_grids(document: Document, evidence: Evidence) -> None:
         ]
         for point in evidence.grid
     ]
-    document.table(header, rows, words=3)
+    document.table("grids", header, rows, words=3)

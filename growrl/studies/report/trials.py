@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
+from matplotlib import rcParams
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from growrl.studies.records import TrialRecord, Tuning
 from growrl.studies.report import drawing, wording
 from growrl.studies.report.cautions import some
 from growrl.studies.report.document import Document
+from growrl.studies.report.drawing import Layout
 
 _BEST_SHOWN = 10
 _WINNER = "*"
@@ -19,7 +23,7 @@ _FEWEST_ROWS = 8
 _STATES = {"pruned": "stopped early"}  # Optuna's word means something else here
 
 
-def write_trials(document: Document, tuning: Tuning, file: str) -> None:
+def write_trials(document: Document, tuning: Tuning, name: str) -> None:
     states = Counter(_STATES.get(trial.state, trial.state) for trial in tuning.trials)
     scored = [(t.score, t) for t in tuning.trials if t.state == "complete" and t.score is not None]
     document.text(
@@ -39,7 +43,7 @@ def write_trials(document: Document, tuning: Tuning, file: str) -> None:
         "Ringed trials were run again on fresh seeds. A stopped trial shows its last, partial "
         "score. Importances are Optuna's PED-ANOVA for the score, and add up to 1."
     )
-    document.picture(file, _figure(tuning, scored), caption)
+    document.figure(name, partial(_figure, tuning, scored), caption)
     ranked = sorted(scored, key=lambda pair: (pair[1].number not in tuning.winners, -pair[0]))
     rows = [
         [
@@ -51,7 +55,7 @@ def write_trials(document: Document, tuning: Tuning, file: str) -> None:
         for score, trial in ranked[: max(_BEST_SHOWN, len(tuning.winners))]
     ]
     document.text(f"The best trials. Those with {_WINNER} are the winners.")
-    document.table(["trial", "score", "parameters", "settings"], rows)
+    document.table(name, ["trial", "score", "parameters", "settings"], rows)
 
 
 def _name(setting: str) -> str:
@@ -62,10 +66,12 @@ def _plain(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
+def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]], layout: Layout) -> Figure:
     pareto = tuning.objective == "pareto"
-    figure = drawing.new_figure(max(4.2, 0.3 * len(tuning.importances) + 1))
-    axes = iter(figure.subplots(1, 1 + pareto + bool(tuning.importances), squeeze=False)[0])
+    figure, panels = layout.side_by_side(
+        1 + pareto + bool(tuning.importances), len(tuning.importances)
+    )
+    axes = iter(panels)
     history, scores = next(axes), [score for score, _ in scored]
     numbers = [trial.number for _, trial in scored]
     won = [place for place, number in enumerate(numbers) if number in tuning.winners]
@@ -77,7 +83,7 @@ def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
         history.plot(*zip(*cut, strict=True), "x", color=drawing.GREY, label="stopped early")
     history.set(title="History", xlabel="trial", ylabel="validation score")
     history.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(*history.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    layout.legend(figure, *history.get_legend_handles_labels())
     if pareto:
         front, sizes = next(axes), [trial.parameters or 1 for _, trial in scored]
         _draw_trials(front, sizes, scores, won)
@@ -89,10 +95,16 @@ def _figure(tuning: Tuning, scored: list[tuple[float, TrialRecord]]) -> bytes:
         names = list(map(_name, tuning.importances))
         bars.barh(names, list(tuning.importances.values()), color=drawing.BLUE)
         bars.set(title="Importances", ylim=(max(len(names), _FEWEST_ROWS) - 0.4, -0.6))
-    return drawing.png(figure)
+    return figure
 
 
 def _draw_trials(axes: Axes, at: Sequence[float], scores: list[float], won: list[int]) -> None:
-    axes.plot(at, scores, "o", color=drawing.BLUE, markersize=5, label="complete")
+    axes.plot(at, scores, "o", color=drawing.BLUE, label="complete")
     ringed = [at[place] for place in won], [scores[place] for place in won]
-    axes.plot(*ringed, "o", color=drawing.RED, fillstyle="none", markersize=11)
+    axes.plot(
+        *ringed,
+        "o",
+        color=drawing.RED,
+        fillstyle="none",
+        markersize=2 * rcParams["lines.markersize"],
+    )

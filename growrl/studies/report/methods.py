@@ -1,0 +1,59 @@
+"""The paragraph for a paper's methods section, from what the runs record of themselves."""
+
+from growrl.agents.names import environment_id, is_minatar
+from growrl.studies.intervals import RESAMPLES
+from growrl.studies.report.comparisons import Comparisons
+from growrl.studies.report.evidence import Evidence
+from growrl.studies.report.wording import span
+
+_PACKAGES = {
+    "growrl": "growrl",
+    "python": "Python",
+    "torch": "PyTorch",
+    "gymnasium": "Gymnasium",
+    "minatar": "MinAtar",
+}
+
+
+def methods(evidence: Evidence, comparisons: Comparisons) -> str:
+    runs = [run for seeds in evidence.results.values() for run in seeds.values()]
+    summaries = [run.summary for run in runs]
+    agents = sorted(
+        {
+            f"{run.settings['agent'].upper()} (recipe {run.settings['recipe']})"
+            for run in runs
+            if {"agent", "recipe"} <= run.settings.keys()
+        }
+    )
+    sentences = [
+        f"We trained {' and '.join(agents) or 'agents'} on {', '.join(evidence.games)} for "
+        f"{span(s.frames for s in summaries)} frames a run. The number of seeds for each arm and "
+        f"game was {span(map(len, evidence.results.values()))}."
+    ]
+    if branched := [s.branched_at for s in summaries if s.branched_at]:
+        sentences.append(
+            f"Of the {len(runs):,} runs, {len(branched):,} branched off the dense run of their "
+            f"seed at frame {span(branched)}, and those frames count towards their total."
+        )
+    if lost := len(evidence.unfinished()):
+        sentences.append(f"Another {lost:,} failed or did not finish, and are left out.")
+    sentences.append(
+        "A run's return is that of its exported, greedy policy: the mean over "
+        f"{span(s.test_episodes for s in summaries)} test episodes, on which nothing was chosen. "
+        "Intervals are 95% intervals over seeds, Student's for a mean return."
+    )
+    if comparisons:
+        sentences.append(
+            "A ratio of means has Fieller's interval. Across games we report the interquartile "
+            f"mean of returns relative to {evidence.baseline}, with an interval from {RESAMPLES:,} "
+            "bootstrap resamples of the seeds within each game. Runs that share a checkpoint are "
+            "paired."
+        )
+    used = {
+        name: " or ".join(sorted({s.versions[key] for s in summaries if key in s.versions}))
+        for key, name in _PACKAGES.items()
+        if key != "minatar" or any(is_minatar(environment_id(game)) for game in evidence.games)
+    }
+    if versions := [f"{name} {number}" for name, number in used.items() if number]:
+        sentences.append(f"We used {', '.join(versions)}.")
+    return " ".join(sentences)
