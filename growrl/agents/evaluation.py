@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from growrl.agents.environments import Environment
+from growrl.agents.environments import Environment, dimensions
 from growrl.agents.seeds import EpisodeSeeds
 
 Act = Callable[[NDArray[Any]], int]
@@ -65,8 +65,9 @@ def evaluate(
     *,
     first: int = 0,
     frame_allowance: float = math.inf,
+    epsilon: float = 0.0,
 ) -> Evaluation:
-    """Play episodes `first`, `first + 1`, ... of `seeds`.
+    """Play episodes `first`, `first + 1`, ... of `seeds`, a share `epsilon` of the actions random.
 
     After the second, no episode starts that would, at the mean length so far, overrun
     `frame_allowance`. None is cut short for it, so every return is a whole episode's.
@@ -76,7 +77,11 @@ def evaluate(
     for played in range(episodes):
         if played >= _FEWEST_EPISODES and frames + frames / played > frame_allowance:
             break
-        score, length, _ = deque(play(act, env, seeds[first + played]), maxlen=1).pop()
+        seed = seeds[first + played]
+        player = (
+            exploring(act, dimensions(env)[2], epsilon, random.Random(seed)) if epsilon else act
+        )
+        score, length, _ = deque(play(player, env, seed), maxlen=1).pop()
         frames += length
         returns.append(score)
     return Evaluation(tuple(returns), frames)

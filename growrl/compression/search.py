@@ -179,7 +179,13 @@ class Search:
             self._settings.validation_episodes,
         )
         result = evaluate(
-            act, self._env, seeds, most, first=first, frame_allowance=self._own_frames
+            act,
+            self._env,
+            seeds,
+            most,
+            first=first,
+            frame_allowance=self._own_frames,
+            epsilon=self._teacher.protocol.epsilon,
         )
         self.validation_frames += result.frames
         return result

@@ -31,4 +31,5 @@ def describe_test(info: Mapping[str, Any]) -> str | None:
         score += "" if sem is None else f" +/- {sem:.2f}"
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
-    return f"{score} over {test['episodes']} episodes" if "episodes" in test else score
+    score += f" over {test['episodes']} episodes" if "episodes" in test else ""
+    return score + (f" at epsilon {test['epsilon']}" if "epsilon" in test else "")

@@ -62,7 +62,7 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
         "test_episodes": 10,
     },
     "atari-small": {
-        "network": "pixels:16-32-32x128",
+        "network": "pixels:8-16-32x128",
         "preprocessing": "40x40",
         "frame_skip": 4,
         "dueling": True,
@@ -79,6 +79,8 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
         "learning_starts": 10_000,
         "epsilon_end": 0.01,
         "epsilon_frames": 40_000,
+        # Without sticky actions a greedy policy wins or loses the same rally over and over.
+        "evaluation_epsilon": 0.01,
         "validation_episodes": 10,
         "test_episodes": 10,
     },

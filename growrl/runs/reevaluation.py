@@ -53,7 +53,8 @@ class Reevaluation:
         )
         seeds = EpisodeSeeds(settings.seed, "validation")
         episodes = min(settings.validation_episodes, settings.test_episodes)
-        return evaluate(act, self.env, seeds, episodes, first=REEVALUATION_EPISODE)
+        epsilon = settings.evaluation_epsilon
+        return evaluate(act, self.env, seeds, episodes, first=REEVALUATION_EPISODE, epsilon=epsilon)
 
 
 def _same(one: nn.Module, other: nn.Module) -> bool:

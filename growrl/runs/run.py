@@ -61,7 +61,7 @@ class Run:
         say(f"Folder: {self.folder.path}")
         if opening and settings.recipe == "mlp" and is_atari(settings.env):
             self.observer.notice(
-                "The mlp recipe is for classic control. For Atari, add --recipe atari."
+                "The mlp recipe is for classic control. For Atari, add --recipe atari-small."
             )
         with closing(self._logs):
             if opening:
@@ -156,7 +156,9 @@ class Run:
         if self._warm:  # the stretch with a process's first update also loads or compiles kernels
             counters.timed_frames += agent.frame - frame
             counters.training_seconds += seconds
-            self._speed = (agent.frame - frame) / seconds
+            first, self._speed = self._speed is None, (agent.frame - frame) / seconds
+            if first and (settings.recipe, settings.device) == ("atari", "cpu"):
+                self._warn_of_slowness(self._speed)
         self._warm |= agent.updates > updates
         for number, episode in enumerate(ended, episodes + 1):
             self._count(number, episode)
@@ -165,6 +167,15 @@ class Run:
         if by_episodes:
             return _passed(episodes, agent.episodes, settings.score_every)
         return _passed(frame, agent.frame, settings.validate_every)
+
+    def _warn_of_slowness(self, speed: float) -> None:
+        hours = (self.settings.frames - self.parts.agent.frame) / speed / 3600
+        sooner = ", unless its episodes end sooner" if self.settings.episodes else ""
+        if hours > 1:
+            self.observer.notice(
+                f"At {speed:,.0f} frames a second this run takes about {hours:,.0f} hours{sooner}. "
+                "The atari recipe is made for a GPU. On a CPU, try --recipe atari-small."
+            )
 
     def _count(self, number: int, episode: Episode) -> None:
         self._logs.episode(number, episode)
@@ -215,6 +226,7 @@ class Run:
             settings.validation_episodes,
             first=counters.validation_episodes,  # fresh each time, so that noise averages out
             frame_allowance=settings.validation_frames,
+            epsilon=settings.evaluation_epsilon,
         )
         counters.validation_episodes += len(result.returns)
         counters.validation_frames += result.frames
@@ -226,7 +238,8 @@ class Run:
         """The twin's returns on the episodes that the network has just played."""
         parts, seeds = self.parts, EpisodeSeeds(self.settings.seed, "validation")
         first, frame = self.counters.validation_episodes - episodes, parts.agent.frame
-        result = evaluate(parts.agent.twin_act, parts.validation_env, seeds, episodes, first=first)
+        act, epsilon = parts.agent.twin_act, self.settings.evaluation_epsilon
+        result = evaluate(act, parts.validation_env, seeds, episodes, first=first, epsilon=epsilon)
         self.counters.validation_frames += result.frames
         reason = f"the twin scores {format_return(result.mean, result.sem)}"
         event = {"kind": "twin", "reason": reason, "return_mean": result.mean}

@@ -36,7 +36,7 @@ class Protocol(Options):
     seed: Count = Field(default=0, ge=0, lt=2**32)
     """Play the test episodes of the run with this seed (default: the policy's own)."""
     epsilon: float = Field(default=0.0, ge=0, le=1)
-    """The share of random actions."""
+    """The share of random actions (default: as in the policy's own test, else none)."""
     episode_limit: Count | None = Field(default=None, ge=1)
     """Frames after which an episode is cut (default: as in the policy's own test)."""
     frame_skip: Count = Field(default=1, ge=1, le=100)
@@ -48,7 +48,7 @@ class Protocol(Options):
     def of(cls, settings: Settings) -> Self:
         """The test of a run."""
         shared = settings.model_dump(include={"env", "seed", *_CONDITIONS})
-        return cls(episodes=settings.test_episodes, **shared)
+        return cls(episodes=settings.test_episodes, epsilon=settings.evaluation_epsilon, **shared)
 
     def make_environment(self, render_mode: str | None = None) -> Environment:
         conditions = self.model_dump(include=set(_CONDITIONS))
@@ -65,6 +65,7 @@ class PolicyEvaluation(Evaluation):
         """The entries of a policy's `info` from which `protocol_for` rebuilds this test."""
         protocol = self.protocol
         test = {"seed": protocol.seed, "episodes": protocol.episodes}
+        test |= protocol.model_dump(include={"epsilon"}, exclude_defaults=True)
         return {
             "env": environment_id(protocol.env),
             **protocol.model_dump(include=set(_CONDITIONS), exclude_defaults=True),
@@ -77,7 +78,7 @@ def protocol_for(policy: Policy, path: Path, given: Mapping[str, Any]) -> Protoc
     info = policy.info
     test = info["test"] if isinstance(info.get("test"), Mapping) else {}
     stored = {key: info[key] for key in ("env", *_CONDITIONS) if key in info}
-    stored |= {key: test[key] for key in ("seed", "episodes") if key in test}
+    stored |= {key: test[key] for key in ("seed", "episodes", "epsilon") if key in test}
     if "env" not in stored | dict(given):
         raise GrowrlError(f"{path} names no environment. Give one, as in --env breakout.")
     with within(path):

@@ -47,7 +47,7 @@ class Settings(Options):
     recipe: Recipe = "reference"
     """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
     network: Annotated[Any, AfterValidator(_network), plugin_setting("network")[1]] = "conv:16x128"
-    """The start: conv:16x128, conv:10-2x16, mlp:100, pixels:16-32-32x128, module:factory."""
+    """The start: conv:16x128, conv:10-2x16, mlp:100, pixels:8-16-32x128, module:factory."""
     action_values: Annotated[Any, *plugin_setting("function")] | None = None
     """A function from your network's outputs to action values, as module:name (C51, quantiles)."""
     strategy: Strategy = "static"
@@ -173,7 +173,7 @@ class Settings(Options):
     """PPO: the norm to which a gradient is clipped."""
 
     score: Literal["validation", "training"] = "validation"
-    """What the tracker is given: greedy validation episodes, or the smoothed training return."""
+    """What the tracker is given: validation episodes, or the smoothed training return."""
     validate_every: Count = Field(default=25_000, ge=1)
     """Frames between validations (default: scaled to `frames`)."""
     validation_episodes: Count = Field(default=30, ge=1, le=MOST_EPISODES)
@@ -186,6 +186,8 @@ class Settings(Options):
     """The weight of the latest episode in the smoothed training return."""
     test_episodes: Count = Field(default=100, ge=1, le=MOST_EPISODES)
     """Episodes on which the exported policy is scored."""
+    evaluation_epsilon: float = Field(default=0.0, ge=0, le=1)
+    """The share of random actions in validation and test, for a game that has no other chance."""
     stop_when_complete: bool = False
     """End when the plan does, instead of training the kept network on to `frames`."""
     stop_at_threshold: bool = False

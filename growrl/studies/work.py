@@ -123,4 +123,5 @@ def _validate_policy(settings: Settings, run: RunFolder) -> float | None:
         return None
     act, seeds = load_policy(run.policy).best, EpisodeSeeds(settings.seed, "validation")
     with closing(Protocol.of(settings).make_environment()) as env:
-        return evaluate(act, env, seeds, settings.validation_episodes, first=JUDGING_EPISODE).mean
+        episodes, epsilon = settings.validation_episodes, settings.evaluation_epsilon
+        return evaluate(act, env, seeds, episodes, first=JUDGING_EPISODE, epsilon=epsilon).mean

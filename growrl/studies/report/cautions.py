@@ -12,6 +12,7 @@ _PROTOCOL: dict[str, Callable[[Result], object]] = {
     "frames": lambda result: f"{result.summary.frames:,}",
     "test episodes": lambda result: result.summary.test_episodes,
     "episode limit": lambda result: result.settings.get("episode_limit") or "the default",
+    "share of random test actions": lambda result: result.settings.get("evaluation_epsilon", 0),
     "frame skip": lambda result: result.settings.get("frame_skip", 1),
     "preprocessing": lambda result: result.settings.get("preprocessing", "release-1"),
     "growrl version": lambda result: result.summary.versions.get("growrl"),

@@ -37,8 +37,10 @@ def methods(evidence: Evidence, comparisons: Comparisons) -> str:
         )
     if lost := len(evidence.unfinished()):
         sentences.append(f"Another {lost:,} failed or did not finish, and are left out.")
+    epsilons = sorted({run.settings.get("evaluation_epsilon", 0) for run in runs})
     sentences.append(
-        "A run's return is that of its exported, greedy policy: the mean over "
+        "A run's return is that of its exported policy at an epsilon of "
+        f"{' or '.join(f'{epsilon:g}' for epsilon in epsilons)}: the mean over "
         f"{span(s.test_episodes for s in summaries)} test episodes, on which nothing was chosen. "
         "Intervals are 95% intervals over seeds, Student's for a mean return."
     )
