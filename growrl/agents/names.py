@@ -90,6 +90,6 @@ def parse_network(name: Any) -> NetworkName:
     hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(
         f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100, "
-        "atari:32-64-64x384, pixels:8-16-32x128 or package.module:factory, with widths of at "
+        "atari:32-64-64x384, pixels:16-32-32x128 or package.module:factory, with widths of at "
         "least 1."
     )

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 
 class ConvQNetwork(nn.Module):
@@ -96,7 +97,7 @@ class PixelQNetwork(nn.Module):
     """Three convolutions that each halve the screen, a hidden layer with LayerNorm, and a head.
 
     Maps (batch, frames, height, width) bytes to (batch, actions). It is made for small screens and
-    a CPU. Taking off their mean brings the background near zero, so that what moves stands out.
+    a CPU. Standardising each stack brings the background near zero, so that what moves stands out.
     """
 
     def __init__(
@@ -117,9 +118,8 @@ class PixelQNetwork(nn.Module):
         self.head = nn.Linear(units, actions)
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
-        # With channels last, the convolutions' backward passes are a fifth quicker.
-        frames = observations.to(self.norm.weight.dtype, memory_format=torch.channels_last)
-        features = (frames - frames.mean((1, 2, 3), keepdim=True)) / 32
+        frames = observations.to(self.norm.weight.dtype)
+        features = functional.layer_norm(frames, frames.shape[1:])
         for conv in self.convs:
             features = torch.relu(conv(features))
         values: torch.Tensor = self.head(torch.relu(self.norm(self.hidden(features.flatten(1)))))

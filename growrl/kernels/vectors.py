@@ -267,7 +267,7 @@ def _lanes(builder: Any, bits: Any, count: int) -> Any:
 
 @primitive(1)
 def where(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
-    return builder.select(_lanes(builder, bits, LANES), *_alike(builder, chosen, other))
+    return builder.select(_lanes(builder, bits, chosen.type.count), *_alike(builder, chosen, other))
 
 
 @primitive(types.int64)

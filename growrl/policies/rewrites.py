@@ -17,7 +17,7 @@ DECOMPOSED = {
     *("unbind", "stack", "split", "unsafe_split", "masked_fill"),
     *("dot", "vdot", "mv", "baddbmm", "addcmul", "rsub", "logsumexp", "std", "linalg_vector_norm"),
     *("hardtanh", "hardsigmoid", "hardswish", "mish", "celu", "glu", "log_sigmoid_forward"),
-    *("native_batch_norm", "native_layer_norm", "_prelu_kernel", "_weight_norm_interface"),
+    *("native_batch_norm", "_prelu_kernel", "_weight_norm_interface"),
 }
 """The operations for which torch's own decomposition serves, so that they need no function here."""
 
@@ -59,6 +59,14 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
     if bias is None:
         return None
     return torch.convolution(x, weight, None, *rest) + bias.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _layer_norm(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor | None:
+    if weight is None and bias is None:
+        return None
+    x = functional.layer_norm(x, shape, eps=eps)
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
 
 
 def _group_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
@@ -217,6 +225,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "var": _variance,
     "var_mean": lambda x, axes, *rest: (_variance(x, axes, *rest), x.mean(axes, rest[-1])),
     "convolution": _convolution,
+    "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "max_pool2d_with_indices": _max_pool,
     "avg_pool2d": _average_pool,

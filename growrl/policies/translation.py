@@ -89,6 +89,8 @@ def _translate_layer(tape: Tape, name: str, x: Tensor, given: dict[str, Any], y:
     """Layers called as functions."""
     if name == "convolution" and not given["transposed"]:
         tape.add("conv", [x, given["weight"]], y, **geometry(given, x.ndim - 2))
+    elif name == "native_layer_norm" and given["eps"] > 0:
+        tape.add("layer_norm", [x], y, rank=len(given["normalized_shape"]), eps=given["eps"])
     elif name in ("max_pool2d_with_indices", "avg_pool2d"):
         kernel, padding = _each(given["kernel_size"], 2), _each(given["padding"], 2)
         if given["ceil_mode"] or given.get("divisor_override"):

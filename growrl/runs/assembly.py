@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from growrl import surgery
 from growrl.agents.agent import Agent
+from growrl.agents.atari import is_preprocessed
 from growrl.agents.environments import Environment, dimensions, reward_threshold
 from growrl.agents.factory import Heads, build_network
 from growrl.agents.fused import compile_distillation
@@ -85,7 +86,7 @@ def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) ->
     net = _wrapped(network(settings.network), example, outputs, settings)
     if settings.backend != "torch":
         compile_distillation(net)
-    keeps_torch = checkpoint is not None and _chose_torch(checkpoint, settings, net)
+    keeps_torch = checkpoint is not None and _chose_torch(checkpoint, settings, net, example)
     if keeps_torch:
         settings = settings.replace(backend="torch")
     algorithm = Ppo(settings, net, env) if settings.agent == "ppo" else Dqn(settings, net, env)
@@ -109,15 +110,20 @@ def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) ->
     return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, reevaluation, *backend)
 
 
-def _chose_torch(checkpoint: Mapping[str, Any], settings: Settings, net: nn.Module) -> bool:
+def _chose_torch(
+    checkpoint: Mapping[str, Any], settings: Settings, net: nn.Module, example: torch.Tensor
+) -> bool:
     """Whether `auto` began the run with the torch learner, and is still asked for."""
     if not checkpoint["settings"]["backend"] == settings.backend == "auto":
         return False
     if "backend" in checkpoint:
         return bool(checkpoint["backend"] == "torch")
-    # Release 1 did not record its choice. It compiled the plain, built-in networks alone.
+    # Release 1 did not record its choice. It compiled the plain, built-in networks alone, their
+    # convolution only on booleans, and nothing on stacked frames.
     options = settings.dueling, settings.noisy, settings.prioritized, settings.passes
-    return any(options) or type(net) not in (ConvQNetwork, MlpQNetwork)
+    covered = (ConvQNetwork, MlpQNetwork) if example.dtype == torch.bool else (MlpQNetwork,)
+    stacked = is_preprocessed(settings.env, settings.preprocessing)
+    return any(options) or stacked or type(net) not in covered
 
 
 def _device(settings: Settings) -> torch.device:

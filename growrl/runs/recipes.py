@@ -62,7 +62,7 @@ RECIPES: dict[Recipe, dict[str, Any]] = {
         "test_episodes": 10,
     },
     "atari-small": {
-        "network": "pixels:8-16-32x128",
+        "network": "pixels:16-32-32x128",
         "preprocessing": "40x40",
         "frame_skip": 4,
         "dueling": True,

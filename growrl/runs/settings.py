@@ -47,7 +47,7 @@ class Settings(Options):
     recipe: Recipe = "reference"
     """How the agent learns (default: fast on MinAtar, atari on Atari, else mlp)."""
     network: Annotated[Any, AfterValidator(_network), plugin_setting("network")[1]] = "conv:16x128"
-    """The start: conv:16x128, conv:10-2x16, mlp:100, pixels:8-16-32x128, module:factory."""
+    """The start: conv:16x128, conv:10-2x16, mlp:100, pixels:16-32-32x128, module:factory."""
     action_values: Annotated[Any, *plugin_setting("function")] | None = None
     """A function from your network's outputs to action values, as module:name (C51, quantiles)."""
     strategy: Strategy = "static"

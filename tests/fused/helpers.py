@@ -39,6 +39,7 @@ class Case:
     kept: float = 0.5  # of a masked layer's weights
     heads: Heads = Heads()  # noqa: RUF009
     prioritized: bool = False
+    stacked: bool = False
 
 
 def observations(case, count, seed=0):
@@ -54,7 +55,7 @@ def filled_replay(case):
     """A ring that has wrapped around, with terminal and truncated episodes."""
     by_priority = partial(PrioritizedReplay, exponent=0.6, importance=lambda _: 0.5)
     kind = by_priority if case.prioritized else Replay
-    random, replay = np.random.default_rng(1), kind(150, case.shape, case.dtype, seed=5)
+    random, replay = np.random.default_rng(1), kind(150, case.shape, case.dtype, 5, case.stacked)
     seen = observations(case, 200)
     replay.begin(seen[0])
     for index, observation in enumerate(seen):

@@ -119,3 +119,17 @@ class Residual(nn.Module):
         x = functional.elu(x + functional.silu(-self.second(x)))
         outputs = self.head(functional.softsign(x))
         return outputs[:, :1] + outputs[:, 1:] - outputs[:, 1:].sum(1, keepdim=True) / 3
+
+
+def two_convolutions(shape, actions):
+    return nn.Sequential(
+        *(AsFloat(), nn.Conv2d(shape[0], 5, 3, padding=1), nn.ReLU()),
+        *(nn.Conv2d(5, 11, (3, 2), stride=(2, 1), padding=(1, 0), dilation=(1, 2)), nn.ReLU()),
+        *(nn.Conv2d(11, 3, 1, bias=False), nn.Flatten(), nn.Linear(3 * 3 * 4, actions)),
+    )
+
+
+def along_a_line(shape, actions):
+    return nn.Sequential(
+        nn.Conv1d(shape[0], 3, 4, stride=2), nn.Tanh(), nn.Flatten(), nn.Linear(12, actions)
+    )

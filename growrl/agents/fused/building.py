@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from growrl.agents.fused.errors import UncoveredError
 from growrl.kernels.layers import (
+    convolution,
     elementwise,
     first,
     grouped,
@@ -25,7 +26,7 @@ from growrl.kernels.layers import (
 )
 from growrl.kernels.layout import Layer, Network, Pass, Rows, Tensor
 from growrl.kernels.structs import address_of, aligned
-from growrl.kernels.vectors import BLOCK, CACHE_LINE, SPANS, SQUARE, WORD
+from growrl.kernels.vectors import BLOCK, CACHE_LINE, LANES, SPANS, SQUARE, WORD
 
 Places = NDArray[np.int64]
 Routine = Callable[..., None]
@@ -116,10 +117,12 @@ class Builder:
         layer = elementwise.Elementwise(source=source, other=other, output=output, operation=code)
         return self._add(layer, elementwise)
 
-    def mix(self, source: Rows, sources: Places, outputs: Places, factor: float = 1.0) -> Rows:
+    def mix(
+        self, source: Rows, sources: Places, outputs: Places, factor: float = 1.0, units: int = 0
+    ) -> Rows:
         layer = mix.Mix(
             source=source,
-            output=self._rows(source.count, int(outputs.max()) + 1, source.learns),
+            output=self._rows(source.count, units or int(outputs.max()) + 1, source.learns),
             terms=sources.size,
             sources=sources.ravel().astype(np.int32),
             outputs=outputs.ravel().astype(np.int32),
@@ -213,6 +216,41 @@ class Builder:
         output.errors = aligned((2 * capacity, output.stride))
         scratch = {"shared": aligned((2, output.lanes)), "error_rows": aligned(capacity, np.int32)}
         return self._add(grouped.Grouped(**common, **scratch, groups=self._grouping()), grouped)
+
+    def convolution(
+        self, source: Rows, name: str, weights: Places, corners: Places, offsets: Places, bias: Rows
+    ) -> Rows:
+        """`weights` lists the elements of `name` as (channels, offsets), and `offsets` rise."""
+        (channels, taps), positions = weights.shape, len(corners)
+        lanes, learns = (
+            padded(channels, LANES),
+            source.learns or bias.learns or name in self._trains,
+        )
+        by_channel, by_tap = np.indices(weights.shape, sparse=True)
+        pieces = np.split(np.arange(taps), np.flatnonzero(np.diff(offsets) != 1) + 1)
+        runs = np.concatenate([*(piece[:: convolution.WIDE] for piece in pieces), [taps]])
+
+        def listed(numbers: Places) -> NDArray[np.int32]:
+            return np.pad(numbers, (0, convolution.TOGETHER)).astype(np.int32)
+
+        layer = convolution.Convolution(
+            source=source,
+            output=self._rows(source.count, positions * channels, learns),
+            bias=bias,
+            tensor=self._tensor(name, taps, lanes, _inverse(weights, by_tap * lanes + by_channel)),
+            gradients=aligned((taps, lanes)),
+            channels=channels,
+            positions=positions,
+            corners=listed(corners),
+            places=listed(np.arange(positions) * channels),
+            offsets=listed(offsets),
+            weight_rows=listed(np.arange(taps) * lanes),
+            numbers=listed(np.arange(channels)),
+            run_count=len(runs) - 1,
+            runs=listed(runs),
+            transposed=aligned(channels * taps + convolution.WIDE),
+        )
+        return self._add(layer, convolution)
 
     def finish(self, values: Rows) -> tuple[Network, list[slice]]:
         """The network without its parameters, and where after them each noise goes."""

@@ -13,7 +13,7 @@ from growrl.agents.evaluation import Act
 from growrl.agents.fused.coverage import record, structure_of
 from growrl.agents.fused.errors import UncoveredError
 from growrl.agents.fused.lowering import mask_for
-from growrl.agents.fused.packing import PackedNetwork
+from growrl.agents.fused.packing import PackedNetwork, as_frames
 from growrl.agents.learner import Learner
 from growrl.agents.replay import Transitions
 from growrl.agents.torch_learner import TorchLearner, greedy_action
@@ -30,18 +30,24 @@ class FusedLearner(Learner):
         return self._packed.act(observation, noisy)
 
     def learn(self, batch: Transitions) -> tuple[float, NDArray[np.float32]]:
-        packed, frames, rule = self._packed, self.replay.frames.view(np.uint8), self.rule
+        packed, rule = self._packed, self.rule
         double_q = rule.double_q and self.target is not None
         if double_q or self.target is None:
             packed.set_noise(True)
         goals = dqn.goals(
-            packed.address, frames, batch.ends, batch.returns, batch.discounts, double_q
+            packed.address, *self._frames(batch.ends), batch.returns, batch.discounts, double_q
         )
         packed.set_noise(True)
         huber = rule.loss == "huber"
         return dqn.learn(
-            packed.address, frames, batch.starts, batch.actions, goals, batch.weights, huber
+            packed.address, *self._frames(batch.starts), batch.actions, goals, batch.weights, huber
         )
+
+    def _frames(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """Whole observations, and which of them are those in `slots`."""
+        if self.replay.stack > 1:
+            return as_frames(self.replay.observations(slots)), np.arange(len(slots))
+        return self.replay.frames.view(np.uint8), slots
 
     def update_target(self, tau: float) -> None:
         if self.target is None:
@@ -62,8 +68,6 @@ class FusedLearner(Learner):
 
     def load(self) -> None:
         net, target, replay = self.net, self.target, self.replay
-        if replay.stack > 1:
-            raise UncoveredError("it does not cover stacked frames")
         # The kernels check no index, so no size may disagree.
         if target is not None and _sizes(target) != _sizes(net):
             raise UncoveredError("the target network differs from the online one in structure")

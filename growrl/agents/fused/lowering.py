@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
 
 from growrl.agents.fused.building import Builder, Places
@@ -131,8 +132,8 @@ class Lowering:
         if not _is_permutation(weights, self._parameters[name].numel()):
             return None
         if node.op == "conv":
-            if weights.ndim != 4 or (found := self._windows(node, x, weights.shape[2:])) is None:
-                return None
+            if (found := self._windows(node, x, weights.shape[2:])) is None:
+                return self._convolution(node, x, name, weights, bias)
             x, weights = found, weights.transpose(0, 2, 3, 1).reshape(len(weights), -1)
         elif weights.ndim != 2:
             return None
@@ -159,22 +160,60 @@ class Lowering:
         order = (positions[:, :1] * units + np.arange(units)).reshape(*x.order.shape[:-1], units)
         return Value(output, np.moveaxis(order, -1, 1) if node.op == "conv" else order)
 
+    def _convolution(
+        self, node: Node, x: Value, name: str, weights: Places, bias: Value | None
+    ) -> Value | None:
+        """A convolution that gains nothing from the distinct patches of boolean frames."""
+        given, builder, (channels, _, *kernel) = node.attributes, self._builder, weights.shape
+        if given.keys() & {"groups", "padding_mode"}:
+            return None
+        if builder.is_boolean(self._rows(x)):
+            raise UncoveredError(
+                f"its convolution on booleans is {KERNEL}x{KERNEL} with a stride of 1, and takes "
+                f"at most {MAX_PLANES} planes"
+            )
+        strides, spacings = (given.get(key, [1] * len(kernel)) for key in ("stride", "dilation"))
+        margins = [(size, size) for size in (*given.get("padding", [0] * len(kernel)), 0)]
+        source = self._rows(self._flat(x))
+        cells = np.pad(np.moveaxis(x.order[0], 0, -1), margins, constant_values=-1)
+        windows = _windows_of(cells, kernel, strides, spacings)
+        if (
+            cells.min() < 0
+            or np.ptp(windows - windows[..., :1], axis=tuple(range(len(kernel)))).any()
+        ):
+            # Windows must all have one form, so the cells are copied out in their natural order.
+            present = np.flatnonzero(cells >= 0)
+            source = builder.mix(source, cells.ravel()[present], present, units=cells.size)
+            windows = _windows_of(
+                np.arange(cells.size).reshape(cells.shape), kernel, strides, spacings
+            )
+        rows = windows.reshape(-1, windows.shape[-1])
+        rising, corners = np.argsort(rows[0]), rows.min(1)
+        output = builder.convolution(
+            source,
+            name,
+            weights.reshape(channels, -1)[:, rising],
+            corners,
+            rows[0, rising] - corners[0],
+            self._rows(bias) if bias else builder.constant(np.zeros(channels)),
+        )
+        order = np.arange(output.units).reshape(1, *windows.shape[:-1], channels)
+        return Value(output, np.moveaxis(order, -1, 1))
+
     def _windows(self, node: Node, x: Value, kernel: tuple[int, ...]) -> Value | None:
-        """What a convolution reads, as (1, height, width, inputs) with the channels innermost."""
+        """The distinct patches that a convolution reads, as (1, height, width, inputs)."""
         geometry, builder = node.attributes.keys() - {"layer", "dendrites"}, self._builder
         cells = np.moveaxis(x.order, 1, -1)
-        if kernel == (1, 1) and not geometry:
+        if kernel == (1, 1) and not geometry and self._rows(x).units == cells.shape[-1]:
             return x._replace(order=cells)
         if (
             kernel != (KERNEL, KERNEL)
             or geometry - {"padding"}
             or x.rows is not builder.observations
+            or not builder.is_boolean(builder.observations)
+            or cells.shape[-1] > MAX_PLANES
         ):
             return None
-        if not builder.is_boolean(builder.observations):
-            raise UncoveredError("its convolution takes boolean observations")
-        if (planes := cells.shape[-1]) > MAX_PLANES:
-            raise UncoveredError(f"its convolution takes at most {MAX_PLANES} planes, not {planes}")
         if len(np.unique(cells)) < cells.size:
             return None
         margins = [(size, size) for size in (*node.attributes.get("padding", (0, 0)), 0)]
@@ -281,6 +320,14 @@ class Lowering:
 
 def _natural(rows: Rows | str, shape: tuple[int, ...]) -> Value:
     return Value(rows, np.arange(np.prod(shape, dtype=int)).reshape(shape))
+
+
+def _windows_of(cells: Places, kernel: list[int], strides: Any, spacings: Any) -> Places:
+    """Of `cells` with the channels last, what each position reads, in the order of a weight."""
+    reaches = [(size - 1) * spacing + 1 for size, spacing in zip(kernel, spacings, strict=True)]
+    views = sliding_window_view(cells, reaches, tuple(range(len(kernel))))  # type: ignore[call-overload]
+    taken: Places = views[tuple(slice(None, None, step) for step in (*strides, 1, *spacings))]
+    return taken.reshape(*taken.shape[: len(kernel)], -1)
 
 
 def _is_permutation(order: Places, size: int) -> bool:

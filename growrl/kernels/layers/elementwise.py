@@ -86,28 +86,25 @@ def _errors(operation: int, x: Any, other: Any, result: Any, error: Any) -> tupl
 
 def forward(layer: Elementwise, parameters: Floats) -> None:
     source, other, output, operation = layer.source, layer.other, layer.output, layer.operation
-    step, other_step, stride = source.stride, other.stride, output.stride
-    for column in range(0, output.units, LANES):
-        real, results = first_lanes(output.units - column), shift(output.values, column)
-        values, others = shift(source.values, column), shift(other.values, column)
-        for row in range(output.count[0]):
-            result = _result(operation, load(values, row * step), load(others, row * other_step))
-            store(results, row * stride, where(real, result, 0.0))
+    units = output.units
+    for row in range(output.count[0]):
+        values = shift(source.values, row * source.stride)
+        others = shift(other.values, row * other.stride)
+        results = shift(output.values, row * output.stride)
+        for column in range(0, units, LANES):
+            result = _result(operation, load(values, column), load(others, column))
+            store(results, column, where(first_lanes(units - column), result, 0.0))
 
 
 def backward(layer: Elementwise, parameters: Floats) -> None:
     source, other, output, operation = layer.source, layer.other, layer.output, layer.operation
     values, others, results, errors = source.values, other.values, output.values, output.errors
-    step, other_step, stride = source.stride, other.stride, output.stride
+    step, other_step, stride, units = source.stride, other.stride, output.stride, output.units
     below, beside, learns, other_learns = source.errors, other.errors, source.learns, other.learns
-    for column in range(0, output.units, LANES):
-        real = first_lanes(output.units - column)
-        for row in range(output.count[0]):
-            at, other_at, own = (
-                row * step + column,
-                row * other_step + column,
-                row * stride + column,
-            )
+    for row in range(output.count[0]):
+        for column in range(0, units, LANES):
+            at, other_at = row * step + column, row * other_step + column
+            own, real = row * stride + column, first_lanes(units - column)
             x, y = load(values, at), load(others, other_at)
             first, second = _errors(operation, x, y, load(results, own), load(errors, own))
             if learns:
