@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
-from growrl.plugins import label, name_of, running
+from growrl.plugins import label, running
 from growrl.surgery import count_parameters
 from growrl.surgery.analysis.calling import draw, loss_on, placement, run_on, stream
 from growrl.surgery.analysis.state import forked_generators, observing, seeded
@@ -87,7 +87,8 @@ class Supplies:
     def try_out(self, net: nn.Module) -> None:
         """Warn now of batches or a loss that would stop a step hours later."""
         # A draw would move on the samplers of growrl's own loops, which need no check.
-        if self.batches is None or name_of(self.batches).startswith("growrl."):
+        module = str(getattr(self.batches, "__module__", None))
+        if self.batches is None or module.startswith("growrl."):
             return
         try:
             with forked_generators(), observing(net, grad=True):
