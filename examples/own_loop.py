@@ -90,7 +90,7 @@ def train(frames: int, seed: int) -> nn.Module:
 
         if frame >= LEARNING_STARTS and frame % 2 == 0:
             tracker.optimizer.zero_grad()
-            td_loss(net, sample(replay, 64)).backward()
+            td_loss(net, target, sample(replay, 64)).backward()
             tracker.optimizer.step()
         if frame % COPY_TARGET_EVERY == 0:
             target.load_state_dict(net.state_dict())

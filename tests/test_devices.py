@@ -150,11 +150,13 @@ def test_a_whole_run(agent, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda _: torch.zeros(1, dtype=torch.uint8))
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda *_: None)
     plan = ["dendrites", "prune", {"step": "distill", "distill_steps": 2, "distill_states": 64}]
-    settings = {"learning_starts": 32} if agent == "dqn" else {}
+    settings = (
+        {"learning_starts": 32} if agent == "dqn" else {"environments": 2, "rollout_steps": 8}
+    )
     with pretend_gpu():
         run = growrl.train(
             env="CartPole-v1",
-            agent=agent,
+            recipe="mlp" if agent == "dqn" else agent,
             device="cuda",
             network="mlp:8",
             frames=256,

@@ -43,7 +43,7 @@ def test_a_comma_that_may_be_part_of_a_number_makes_no_list(given):
 @pytest.mark.parametrize("planes", [4, 10])
 def test_several_shapes_nearly_fill_a_budget_of_multiply_adds(planes):
     example = torch.zeros(1, 10, 10, planes, dtype=torch.bool)
-    shapes = shapes_within({"macs": 17_000}, Scales({}), example, 6)
+    shapes = shapes_within({"macs": 17_000}, Scales({}, ()), example, 6)
     macs = [growrl.size(build_student(shape, example, 6, 0)).macs for shape in shapes]
     assert len(macs) >= 2 and 16_000 < min(macs) <= max(macs) <= 17_000
 

@@ -281,7 +281,10 @@ UNFAITHFUL = {
     "numpy": (lambda net, x: net.fc(x) if x.numpy().max() < 1e9 else x, "`if` on a tensor"),
     "unknown": (lambda net, x: net.fc(x).cumsum(1), "'cumsum'"),
     "indices": (lambda net, x: net.fc(x) + x.max(1, keepdim=True).indices, "'max'"),
-    "varying_indices": (lambda net, x: net.fc.bias[(x > 0).long()], "'index_select'"),
+    "varying_indices": (
+        lambda net, x: net.fc(x) + torch.arange(2.0)[(x > 0).long()],
+        "'index_select'",
+    ),
     "random": (lambda net, x: net.fc(x) + torch.randn(6), "random numbers"),
     "batch_size": (lambda net, x: net.fc(x) / len(x), "changes with the batch size"),
     "lone_observation": (lambda net, x: net.fc(x) * (1 + (len(x) == 1)), "does not compute"),

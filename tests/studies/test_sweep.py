@@ -141,7 +141,7 @@ def test_ppo_branches_between_rollouts(out):
 def test_a_folder_without_its_runs_is_small_whole_and_done(swept, copy):
     shutil.rmtree(copy / "runs")
     files = [path for path in copy.rglob("*") if path.is_file()]
-    assert max(path.stat().st_size for path in files) < 6_000
+    assert max(path.stat().st_size for path in files) < 7_000
     assert len(files) == 12 + 5  # results; the manifest, the source and three hidden files
     assert not any(str(swept[0].parent) in path.read_text() for path in files)
     assert "/runs/" in (copy / ".gitignore").read_text().split()

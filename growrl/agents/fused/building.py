@@ -195,7 +195,7 @@ class Builder:
         common: dict[str, Any] = {"source": source, "output": output, "bias": bias}
         if is_masked and mask is not None:
             return self._masked(name, weights, mask.ravel()[weights], common)
-        by_unit, by_input = np.indices(weights.shape, sparse=True)
+        by_unit, by_input = np.ogrid[:units, :inputs]
         if units <= narrow.MOST_UNITS and inputs == source.units and not boolean:
             places = _inverse(weights, by_unit * source.lanes + by_input)
             common["tensor"] = self._tensor(name, units, source.lanes, places)
@@ -226,7 +226,7 @@ class Builder:
             padded(channels, LANES),
             source.learns or bias.learns or name in self._trains,
         )
-        by_channel, by_tap = np.indices(weights.shape, sparse=True)
+        by_channel, by_tap = np.ogrid[:channels, :taps]
         pieces = np.split(np.arange(taps), np.flatnonzero(np.diff(offsets) != 1) + 1)
         runs = np.concatenate([*(piece[:: convolution.WIDE] for piece in pieces), [taps]])
 

@@ -325,7 +325,7 @@ def _natural(rows: Rows | str, shape: tuple[int, ...]) -> Value:
 def _windows_of(cells: Places, kernel: list[int], strides: Any, spacings: Any) -> Places:
     """Of `cells` with the channels last, what each position reads, in the order of a weight."""
     reaches = [(size - 1) * spacing + 1 for size, spacing in zip(kernel, spacings, strict=True)]
-    views = sliding_window_view(cells, reaches, tuple(range(len(kernel))))  # type: ignore[call-overload]
+    views = sliding_window_view(cells, reaches, tuple(range(len(kernel))))
     taken: Places = views[tuple(slice(None, None, step) for step in (*strides, 1, *spacings))]
     return taken.reshape(*taken.shape[: len(kernel)], -1)
 
