@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from growrl.agents.replay import Replay, Transitions
-from growrl.kernels.sum_tree import find_leaves, set_leaves
-
-_SMALLEST_ERROR = 1e-6  # so that no transition is shut out for good
+from growrl.kernels.sampling import fractions
+from growrl.kernels.sum_tree import draw_leaves, set_leaf, set_leaves, set_powers
 
 
 class PrioritizedReplay(Replay):
@@ -36,23 +35,19 @@ class PrioritizedReplay(Replay):
         self._largest, self._steps = 1.0, 0
 
     def add(self, action: int, reward: float, observation: NDArray[Any], terminal: bool) -> None:
-        set_leaves(self._tree, np.array([self.newest]), np.array([self._largest]))
+        set_leaf(self._tree, self.newest, self._largest)
         self._steps += 1
         super().add(action, reward, observation, terminal)
 
     def draw(self, size: int, n_step: int = 1, gamma: float = 0.99) -> Transitions:
         """One slot from each of `size` equal shares of the priority, and weights of at most 1."""
-        offsets = np.random.default_rng([self.seed, self.draws]).random(size)
+        offsets = fractions(self.seed, self.draws, size)
         self.draws += 1
-        slots = find_leaves(self._tree, (np.arange(size) + offsets) * (self._tree[1] / size))
-        priorities = self._priorities[slots]
-        weights = (priorities.min() / priorities) ** self._importance(self._steps)
-        return self.follow(slots, n_step, gamma)._replace(weights=weights.astype(np.float32))
+        slots, weights = draw_leaves(self._tree, offsets, float(self._importance(self._steps)))
+        return Transitions(*self.follow(slots, n_step, gamma)[:-1], weights)
 
     def set_errors(self, slots: NDArray[np.int64], errors: NDArray[Any]) -> None:
-        priorities = (np.abs(errors, dtype=np.float64) + _SMALLEST_ERROR) ** self._exponent
-        set_leaves(self._tree, slots, priorities)
-        self._largest = max(self._largest, float(priorities.max()))
+        self._largest = max(self._largest, set_powers(self._tree, slots, errors, self._exponent))
 
     def state_dict(self) -> dict[str, Any]:
         own = self._priorities[: self.filled], self._largest, self._steps
@@ -66,4 +61,4 @@ class PrioritizedReplay(Replay):
 
     def _open(self, slot: int) -> None:
         super()._open(slot)
-        set_leaves(self._tree, np.array([slot]), np.zeros(1))
+        set_leaf(self._tree, slot, 0.0)

@@ -70,3 +70,13 @@ def draw(
             starts[row] = slot
             row += 1
     return starts
+
+
+@njit(cache=True)
+def fractions(seed: int, counter: int, size: int) -> NDArray[np.float64]:
+    """`size` uniform numbers from 0 up to 1, which depend on `seed` and `counter` alone."""
+    state, numbers = _mix(_mix(np.uint64(seed)) + np.uint64(counter)), np.empty(size)
+    for row in range(size):
+        state += np.uint64(0x9E3779B97F4A7C15)
+        numbers[row] = (_mix(state) >> np.uint64(11)) / 2**53
+    return numbers
