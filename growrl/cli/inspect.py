@@ -9,7 +9,7 @@ from growrl.files import as_path
 from growrl.format.encoding import stored_bytes
 from growrl.format.graph import member
 from growrl.format.policy import PolicyFile, read_policy
-from growrl.format.summary import LayerSummary, describe_test
+from growrl.format.summary import LayerSummary, describe_frames, describe_test
 from growrl.runs.folder import policy_path
 from growrl.runs.wording import printable
 
@@ -64,6 +64,8 @@ def _facts(policy: PolicyFile) -> dict[str, str]:
         facts["Observation"] = f"{observation.shapes}, {dtypes}"
         if observation != policy.signature:
             facts["Observation"] += f"; the network gets it as {policy.signature.shapes}"
+    if frames := describe_frames(info):
+        facts["Frames"] = frames
     if policy.spaces.first_action:
         facts["Actions"] = f"count from {policy.spaces.first_action}"
     if type(info.get("frames")) is int:

@@ -99,10 +99,10 @@ def _families(budget: Budget, observation: tuple[int, ...]) -> Iterator[tuple[st
         yield from (("mlp:{0}", 0), ("mlp:{0}x{0}", 0), ("mlp:{0}", 1), ("mlp:{0}x{0}", 1))
     elif is_screens(observation):
         # A channel of the first convolution reads each pixel four times.
-        most = min(math.sqrt(parameters) / 25, _CONV_MACS * macs / 4 / math.prod(observation))
-        for share in (0.5, 1):
-            wide = max(1, round(share * most))
-            yield f"pixels:{wide}-{2 * wide}-{2 * wide}x{{0}}", 0
+        most = min(math.sqrt(parameters) / 12, macs / 2 / 4 / math.prod(observation))
+        for share in (0.65, 1):
+            first, later = (max(1, round(share * most * factor)) for factor in (1, 4 / 3))
+            yield f"pixels:{first}-{later}-{later}x{{0}}", 0
     else:
         height, width, planes = observation
         places = (height - 2) * (width - 2)

@@ -33,3 +33,14 @@ def describe_test(info: Mapping[str, Any]) -> str | None:
         return None
     score += f" over {test['episodes']} episodes" if "episodes" in test else ""
     return score + (f" at epsilon {test['epsilon']}" if "epsilon" in test else "")
+
+
+def describe_frames(info: Mapping[str, Any]) -> str | None:
+    """How an Atari policy's observations are made from the screen."""
+    if "preprocessing" not in info:
+        return None
+    skip = info.get("frame_skip", "the usual")
+    return (
+        f"{info['preprocessing']}, with {skip} emulator frames to an action: the last four grey "
+        "screens, oldest first, averaged down (on Pong, from rows 34 to 193)"
+    )

@@ -1,6 +1,7 @@
 """Atari through the commands: the recipes, and what release 1 stored."""
 
 import json
+import re
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,10 +11,12 @@ from PIL import Image
 
 import growrl
 from growrl.cli import main
-from growrl.errors import GrowrlError
+from growrl.errors import GrowrlError, InterruptedWorkError
+from growrl.runs import launch
 from growrl.runs.recipes import resolve
 from growrl.runtime import load_policy
 from tests.release1.scenarios import dry_run
+from tests.runs.helpers import Listener
 from tests.studies.helpers import InlineWorkers, inline
 
 STORED = Path(__file__).parents[1] / "fixtures" / "atari-v1"
@@ -89,3 +92,31 @@ def test_a_stored_study_keeps_its_keys_and_a_new_one_has_others(tmp_path):
     fresh = tmp_path / "study.toml"
     fresh.write_text('games = "BreakoutNoFrameskip-v4"\nseeds = 1\n[arms.dense]\n')
     assert dry_run(fresh, tmp_path / "fresh")["to do"] != dry_run(fresh, STORED)["to do"]
+
+
+SMALL = {"env": "PongNoFrameskip-v4", "recipe": "atari-small", "network": "pixels:2-4-4x8"}
+SMALL |= {"frames": 40, "validate_every": 5, "replay_capacity": 50, "batch_size": 2}
+SMALL |= {"episode_limit": 5, "validation_episodes": 1, "test_episodes": 1}
+
+
+@pytest.mark.filterwarnings("ignore:Some operations")
+def test_atari_small_is_compiled_and_its_policy_is_compressed_and_written_as_c(tmp_path, capsys):
+    schedule = {"plan": ["dendrites", "prune"], "target_parameters": 600}
+    run = growrl.train(**SMALL, schedule=schedule, out=tmp_path / "run")
+    assert run.summary["backend"] == "fused" and run.summary["parameters"] <= 600
+    sizes = {"frames": 20, "steps": 3, "rounds": 0, "validation_episodes": 2}
+    student = growrl.compress(run, target_parameters=300, out=tmp_path / "s.safetensors", **sizes)
+    protocol = growrl.evaluate(student.policy_path).protocol
+    assert (protocol.preprocessing, protocol.frame_skip, protocol.epsilon) == ("40x40", 4, 0.01)
+    assert main(["export", str(student.policy_path), "--out", str(tmp_path / "pong.h")]) == 0
+    assert "observation (4, 40, 40)" in (tmp_path / "pong.h").read_text()
+    assert "Frames       40x40, with 4 emulator frames" in (tmp_path / "pong.h").read_text()
+
+
+def test_the_atari_recipe_says_how_long_it_takes_on_a_cpu(tmp_path):
+    given = {"env": "ALE/Pong-v5", "network": "atari:2-4-4x8", "batch_size": 2, "frames": "1000M"}
+    listener = Listener(stop_at=300)
+    with pytest.raises(InterruptedWorkError):
+        launch.start(resolve(given, {"learning_starts": 10}), tmp_path, listener)
+    (notice,) = listener.notices
+    assert re.search(r"takes about [\d,]+ hours.* --recipe atari-small", notice)

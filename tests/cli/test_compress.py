@@ -46,7 +46,7 @@ def teacher_file(path, env_name, network):
 )
 def test_every_shape_nearly_fills_the_budget(observation, dtype, budget):
     example = torch.zeros(1, *observation, dtype=dtype)
-    shapes = shapes_within({"parameters": budget}, Scales({}), example, 6)
+    shapes = shapes_within({"parameters": budget}, Scales({}, ()), example, 6)
     sizes = [growrl.size(build_student(shape, example, 6, 0)).parameters for shape in shapes]
     assert len(sizes) >= 2 and 0.85 * budget < min(sizes) <= max(sizes) <= budget
 
@@ -79,7 +79,7 @@ def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
     ("env", "network", "budget", "shapes"),
     [
         ("breakout", "conv:8x32", 2000, ["conv:2x", "-2x", "+ 3 dendrites"]),
-        ("PongNoFrameskip-v4", "atari:8-8-8x16", 3000, ["atari:1-1-1x"]),
+        ("PongNoFrameskip-v4", "atari:8-8-8x16", 3000, ["pixels:3-4-4x"]),
     ],
 )
 def test_images_get_convolutional_students(tmp_path, capsys, env, network, budget, shapes):

@@ -16,7 +16,7 @@ from growrl.format.encoding import rounded
 from growrl.format.policy import PolicyFile
 from growrl.format.signature import Signature, leaf_names
 from growrl.format.spaces import Model
-from growrl.format.summary import describe_test
+from growrl.format.summary import describe_frames, describe_test
 from growrl.policies.c.events import gather_places
 from growrl.policies.c.functions import called_by, constant_bytes
 from growrl.policies.c.fusion import fuse, needed
@@ -93,6 +93,8 @@ class Header:
             "Flash": f"{self.flash:,} bytes of constants, plus the code",
             "RAM": f"{self.ram:,} bytes of arrays on the stack, and no other state",
         }
+        if frames := describe_frames(info):
+            facts["Frames"] = frames
         lines = [
             f"{self.name}: a policy that growrl exported. Call {self.name}_act(observation).",
             "",
