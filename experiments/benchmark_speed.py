@@ -3,7 +3,8 @@
 Both train the same network on the same environment, with batch 32 and an update a frame, on one
 thread. They take turns, and each figure is the median over the turns, in processor time. Early is
 frames 5k-25k. Late is the 20k frames after a trained run's last checkpoint; a run that is missing
-is trained to 500k frames first and kept, which takes about five minutes a game.
+is trained to 500k frames first and kept, which takes about five minutes a game. Every case of a row
+goes on from the same weights, and ours from the same replay.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from growrl import surgery
 from growrl.agents.environments import make_environment
 from growrl.agents.factory import build_network
 from growrl.agents.names import GAMES
+from growrl.kernels.sampling import OPEN
 from growrl.runs import launch
 from growrl.runs.assembly import Parts, assemble, isolated_torch
 from growrl.runs.checkpoints import load_newest, restore
@@ -70,15 +72,10 @@ def reference(game: str, network: str, backend: str = "fused", **more: Any) -> S
     return resolve(given, more)
 
 
-def early(settings: Settings, dendrites: int = 0) -> Parts:
+def early(settings: Settings) -> Parts:
     """A run that has just made its first updates."""
     parts = assemble(settings)
-    with parts.agent.paused():
-        for seed in range(dendrites):
-            surgery.add_dendrites(parts.net, layers=["conv"], seed=seed)
-    assert all(parameter.requires_grad for parameter in parts.net.parameters())
     parts.agent.advance(settings.learning_starts + 10)
-    parts.agent.act(parts.sample_inputs()[0].numpy())
     return parts
 
 
@@ -158,45 +155,62 @@ def theirs(settings: Settings, parts: Parts, frames: int) -> Turn:
 
 def nonzero(parts: Parts) -> str:
     """The shares of the convolution's and the hidden layer's outputs that pass their ReLU."""
-    shares = []
-
-    def record(layer: nn.Module, inputs: Any, outputs: torch.Tensor) -> None:
-        shares.append(f"{(outputs > 0).float().mean():.0%}")
-
-    hooks = [layer.register_forward_hook(record) for layer in (parts.net.conv, parts.net.hidden)]
     with parts.agent.paused(), torch.no_grad():
-        parts.net(parts.sample_inputs())
-    for hook in hooks:
-        hook.remove()
-    return ", ".join(shares)
+        conv = parts.net.conv(parts.sample_inputs().permute(0, 3, 1, 2).float())
+        hidden = parts.net.hidden(conv.relu().flatten(1))
+    return ", ".join(f"{(outputs > 0).float().mean():.0%}" for outputs in (conv, hidden))
 
 
-def report(game: str, case: str, parts: Parts, rate: float, rival: str, other: float) -> None:
-    cells = game, case, nonzero(parts), f"{rate:,.0f}", f"{rival} {other:,.0f}"
-    print(f"| {' | '.join(cells)} | {rate / other:.2f} |", flush=True)
+class OwnNetwork(nn.Module):
+    """The standard MinAtar network, as people write it."""
+
+    def __init__(self, observation_shape: tuple[int, ...], actions: int) -> None:
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(observation_shape[-1], 16, 3), nn.ReLU())
+        self.fc, self.out = nn.Linear(16 * 8 * 8, 128), nn.Linear(128, actions)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.features(x.permute(0, 3, 1, 2).float())
+        return self.out(nn.functional.relu(self.fc(x.reshape(x.size(0), -1))))
 
 
-def compare_early(game: str, slow_frames: int) -> None:
-    large, small = reference(game, LARGE), reference(game, SMALL)
-    runs = {"large": early(large), "small": early(small), "dendrites": early(small, 3)}
-    contenders = {name: ours(parts, SPAN // TURNS) for name, parts in runs.items()}
-    eager = early(reference(game, LARGE, "torch"))
-    contenders["torch"] = ours(eager, slow_frames)
-    contenders["their large"] = theirs(large, runs["large"], slow_frames)
-    contenders["their small"] = theirs(small, runs["small"], slow_frames)
+def variant(base: Parts, settings: Settings, sparsity: float = 0) -> Parts:
+    """A run of other settings that goes on from the weights, replay and frame of `base`."""
+    parts = assemble(settings)
+    with base.agent.paused(), parts.agent.paused():
+        for net in parts.net, parts.agent.learner.target:
+            layers = [m for m in net.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+            sources = base.net.conv, base.net.hidden, base.net.head
+            # A dueling head's value comes before its advantages, and stays as it is.
+            for layer, source in zip([*layers[:2], layers[-1]], sources, strict=True):
+                layer.load_state_dict(source.state_dict())
+        state = base.agent.state_dict()
+        if settings.prioritized:
+            state["replay"]["priorities"] = (state["replay"]["flags"] != OPEN) * 1.0, 1.0, 0
+        parts.agent.load_state_dict(state)
+        if sparsity:
+            surgery.sparsify(parts.net, sparsity, layers=["hidden"])
+    parts.agent.advance(parts.agent.frame + 10)
+    return parts
+
+
+def compare(game: str, stage: str, settings: Settings, base: Parts, slow_frames: int) -> None:
+    both = settings.replace(dueling=True, prioritized=True)
+    compiled = {
+        LARGE: variant(base, settings),
+        "own class": variant(base, settings.replace(network=OwnNetwork)),
+        "dueling, prioritised": variant(base, both),
+        "95% masked": variant(base, settings, 0.95),
+    }
+    assert {parts.backend for parts in compiled.values()} == {"fused"}
+    contenders = {name: ours(parts, SPAN // TURNS) for name, parts in compiled.items()}
+    contenders["torch"] = ours(variant(base, both.replace(backend="torch")), slow_frames)
+    contenders["SB3"] = theirs(settings, base, slow_frames)
     rates = race(contenders)
-    report(game, f"{LARGE}, early", runs["large"], rates["large"], "SB3", rates["their large"])
-    report(game, f"{SMALL}, early", runs["small"], rates["small"], "SB3", rates["their small"])
-    case = f"{SMALL}, three dendrites"
-    report(game, case, runs["dendrites"], rates["dendrites"], "without", rates["small"])
-    report(game, f"{LARGE}, torch learner", eager, rates["torch"], "SB3", rates["their large"])
-
-
-def compare_late(game: str, path: Path, slow_frames: int) -> None:
-    settings, parts = late(game, path)
-    case = f"{settings.network}, from {parts.agent.frame // 1000:,}k"
-    rates = race({"ours": ours(parts, SPAN // TURNS), "SB3": theirs(settings, parts, slow_frames)})
-    report(game, case, parts, rates["ours"], "SB3", rates["SB3"])
+    rivals = dict(zip(compiled, ("SB3", LARGE, "torch", LARGE), strict=True))
+    ratios = [f"{rates[name] / rates[rival]:.2f}" for name, rival in rivals.items()]
+    cells = game, stage, nonzero(base), f"{rates[LARGE]:,.0f}", f"{rates['SB3']:,.0f}", *ratios
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def repeated(work: Callable[[], Any], times: int) -> Turn:
@@ -275,14 +289,18 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     slow_frames = SPAN // TURNS // (20 if arguments.quick else 1)
-    print("| game | case | nonzero: conv, hidden | frames/s | against | ratio |")
-    print("| --- " * 6 + "|")
+    print(
+        "| game | from frame | nonzero: conv, hidden | frames/s | SB3 | over SB3 | own class over "
+        "ours | dueling and prioritised over torch | 95% masked over unmasked |"
+    )
+    print("| --- " * 9 + "|")
     with isolated_torch(reference("breakout", LARGE)):
         for game in arguments.games:
-            compare_early(game, slow_frames)
-            path = arguments.runs / f"{game}-0"
+            settings, path = reference(game, LARGE), arguments.runs / f"{game}-0"
+            compare(game, "5k", settings, early(settings), slow_frames)
             if not arguments.quick or max(RunFolder(path).checkpoints(), default=0) >= LATE:
-                compare_late(game, path, slow_frames)
+                settings, parts = late(game, path)
+                compare(game, f"{parts.agent.frame // 1000:,}k", settings, parts, slow_frames)
         print()
         for network in LARGE, SMALL:
             compare_floor(network)

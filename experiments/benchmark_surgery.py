@@ -14,7 +14,7 @@ from torch import nn
 
 import growrl
 from growrl import surgery
-from growrl.agents.networks import ConvQNetwork
+from growrl.agents.networks import ConvQNetwork, MlpQNetwork
 
 SHAPE, ACTIONS = (10, 10, 4), 6
 REFERENCE, TENFOLD = (16, 128), (50, 412)
@@ -70,9 +70,9 @@ def tracked(widths: tuple[int, int], sparse: bool) -> nn.Module:
     net.hidden.bias.data[::4] = -10
     if sparse:
         growrl.sparsify(net)
-    rig = surgery.TrainState(net, torch.optim.Adam, [copy.deepcopy(net)])
+    state = surgery.TrainState(net, torch.optim.Adam, [copy.deepcopy(net)])
     loss(net, states(32)).backward()
-    rig.optimizer.step()
+    state.optimizer.step()
     return net
 
 
@@ -112,8 +112,24 @@ def operations() -> None:
         )
 
 
+def depth() -> None:
+    """Each operation on every layer of an MLP of 10 hidden layers, and of one with 100."""
+
+    def mlp(layers: int) -> nn.Module:
+        return growrl.wrap(MlpQNetwork((8,), ACTIONS, (16,) * layers), torch.randn(2, 8))
+
+    print()
+    for operation in growrl.widen, growrl.prune, growrl.add_dendrites:
+        rounds = [[seconds(operation, mlp(layers)) for layers in (10, 100)] for _ in range(ROUNDS)]
+        short, long = (statistics.median(column) for column in zip(*rounds, strict=True))
+        print(
+            f"{operation.__name__}: {short:.2f} s, and {long / short:.1f}x at ten times the depth"
+        )
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     wrapping_overhead()
     operations()
+    depth()
