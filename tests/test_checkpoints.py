@@ -26,3 +26,16 @@ def test_a_checkpoint_is_the_median_seed_and_scores_what_it_says(game):
     assert policy.parameters <= 0.05 * summary.start_parameters
     # Another processor may round a near tie the other way, which changes that episode.
     assert evaluate(path).mean == pytest.approx(stated, abs=summary.test_return_sem)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("checkpoints/teachers/*.safetensors")), ids=lambda path: path.stem
+)
+def test_a_teacher_is_the_median_seed_and_scores_what_it_says(path):
+    kept = sorted(ROOT.glob(f"experiments/results/teachers/{path.stem}-seed*"))
+    returns = [load_policy(each).info["test"]["return_mean"] for each in kept]
+    teacher = load_policy(path)
+    test = teacher.info["test"]
+    assert (len(returns), teacher.dtype) == (3, "float16")
+    assert test["return_mean"] == statistics.median(returns)
+    assert evaluate(path).mean == pytest.approx(test["return_mean"], abs=test["return_sem"])

@@ -1,0 +1,42 @@
+"""Train the dense teachers, and keep them as float16, since run folders are not committed.
+
+    python experiments/teachers.py runs/teachers [GAME...]
+
+It goes on where it stopped. Seeds 0 to 2 of each game go to results/teachers/, and the one with the
+median test return also to checkpoints/teachers/. A teacher takes five to ten minutes on a core.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import growrl
+from growrl.agents.names import GAMES
+from growrl.runs.conversion import convert
+from growrl.runtime import load_policy
+
+KEPT = Path(__file__).parent / "results" / "teachers"
+SHIPPED = Path(__file__).parents[1] / "checkpoints" / "teachers"
+SETTINGS = {"recipe": "fast", "frames": "3M", "validate_every": "25k"}
+
+
+def teacher(folder: Path, game: str, seed: int) -> Path:
+    path, run = KEPT / f"{game}-seed{seed}.safetensors", folder / f"{game}-{seed}"
+    if not path.exists():
+        new = {"env": game, "seed": seed, "out": run, **SETTINGS}
+        trained = growrl.train(**({"resume": run} if run.exists() else new))
+        convert(trained.policy_path, path, "float16")
+    return path
+
+
+def main(folder: Path, games: list[str]) -> None:
+    SHIPPED.mkdir(exist_ok=True)
+    for game in games or GAMES:
+        paths = [teacher(folder, game, seed) for seed in range(3)]
+        returns = {path: load_policy(path).info["test"]["return_mean"] for path in paths}
+        shutil.copyfile(sorted(paths, key=returns.get)[1], SHIPPED / f"{game}.safetensors")
+        print(game, *(f"{score:.1f}" for score in returns.values()))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:]) if sys.argv[1:] else sys.exit(__doc__)
