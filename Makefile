@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint install
+.PHONY: demo test lint docs site install
 
 # Each demo gets a new folder under runs/.
 demo: .venv/.installed
@@ -15,6 +15,15 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a site, in build/docs. A broken link fails it.
+site: .venv/.installed-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+# The same, after writing the generated reference again.
+docs: .venv/.installed-dev
+	$(BIN)/python docs/generate.py
+	$(MAKE) site
 
 install: .venv/.installed
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from growrl.tracking.steps.base import Step
     from growrl.tracking.tracker import Tracker
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Dendrite",

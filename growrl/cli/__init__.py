@@ -20,9 +20,9 @@ from growrl.files import search_working_folder
 
 COMMANDS = {
     "train": "train an agent, growing and pruning it as a strategy says",
-    "compress": "shrink a trained policy to a parameter budget",
+    "compress": "shrink a trained agent to a budget of parameters, multiply-adds or bytes",
     "evaluate": "score a policy on test episodes",
-    "export": "write a policy at another precision or as ONNX, and score it",
+    "export": "write a policy at another precision, as C or as ONNX, and score it",
     "inspect": "show a policy layer by layer",
     "play": "record a policy playing, as a GIF",
     "sweep": "run a study: games by arms by seeds, with controls",

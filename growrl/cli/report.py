@@ -1,4 +1,4 @@
-"""Compare the arms of one or more study folders, as a page, Markdown, CSV and PNG."""
+"""Compare the arms of one or more study folders, as a page and as parts for a paper."""
 
 import argparse
 

@@ -1,4 +1,12 @@
-"""The limits on a policy, and the checks that untrusted JSON passes before anything is built."""
+"""The limits on a policy, and the checks that untrusted JSON passes before anything is built.
+
+A reader checks the version, the checksum, every field's type, the blueprint against the tensors,
+and the shape of every value of the graph. No name in a file is ever imported or called. These
+limits hold for writing too, and are checked before anything larger than the file itself is
+allocated: 4 MiB each for the header and the inflated description; 2^28 numbers in all tensors, with
+sparse ones expanded; 2^26 activations for one observation, with convolution patches included;
+10,000 operations; and 8 axes in a tensor or value.
+"""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,32 @@
-"""How tensors are stored: their precision, their masks, and sparse layouts."""
+"""How tensors are stored: their precision, their masks, and sparse layouts.
+
+Tensors have their `state_dict` names, and a plain float32 file opens in any safetensors reader. The
+K additive dendrites of a layer with N units are stacked along the first axis, oldest first:
+`<layer>.dendrites.weight` is `[K*N, ...]`, `.bias` and `.gate` are `[K*N]`, and `.links` is
+`[K*(K-1)/2, N]`, where row `k*(k-1)/2 + j` feeds dendrite j into dendrite k.
+
+Constants of the graph are buffers named `growrl_constant_<n>`. A buffer is always stored whole, as
+float32, int64 or bool. A parameter has the file's precision, with these exceptions, so a reader
+goes by each tensor's own dtype:
+
+- In an int8 file, a parameter is int8 only if it has several axes and at least 3 numbers in a row
+  (a slice of the first axis), and is no `links`. The others are float16. So are the matrices with
+  the fewest rows, up to 4% of the weights plus 300, but never the largest.
+- A tensor with a number beyond float16's range stays float32.
+
+An int8 number `q` stands for `q * (m / 127)`, where `m` is its row's largest magnitude. The float16
+vector `:scales` has `m` for every row of every int8 tensor, in the order of the tensors' names.
+
+A tensor in `layout.sparse` is a vector of the elements that are present, in row-major order. One
+more uint8 tensor gives their positions, whichever of these is shorter:
+
+- `<name>:bits` has one bit for each element, the first in the highest bit.
+- In `<name>:gaps`, a byte below 255 skips that many elements and takes the next, and 255 skips 255.
+
+Sparse storage is used when it is smaller, with or without a mask. If a tensor is in
+`layout.masked`, its positions are its mask. A masked tensor that is stored dense marks masked
+elements with -0.0, or with -128 in int8.
+"""
 
 import math
 from collections.abc import Collection, Mapping

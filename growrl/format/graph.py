@@ -1,7 +1,19 @@
 """The graph: a closed set of operations in the order that they run.
 
-Values are numbered: the inputs first, then the result of each node. A node that has a `layer`
-reads that layer's tensors (`<layer>.weight` and so on).
+Values are numbered: the inputs first, then the result of each node. A node is `[operation, [input
+values], {attributes}]`, and the attributes may be absent. All values are float32: inputs are
+converted, and a comparison gives 0 or 1. Axes count from 0 and include the batch axis. Operations
+broadcast as in numpy, and otherwise mean what they do in torch. In `reshape` -1 is inferred, and in
+`expand` it is kept. An average pool counts its padding, `rank` is a number of trailing axes, and
+`take` selects along an axis by the positions in its second input.
+
+A node with a `layer` reads `<layer>.weight` and, where they exist, `.bias`, `.running_mean`,
+`.running_var` and the dendrites' tensors. `dendrites` lists their activations, and the node
+computes
+
+```
+d_k = activation_k(D_k(x) + sum_{j<k} links_kj * d_j)        y = layer(x) + sum_k gate_k * d_k
+```
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,12 @@
 """The compact container, for policies so small that a plain header would outweigh them.
 
-Part of the description is deflated into one tensor, and the small tensors share another.
+Files in int8, and files with a sparse tensor, add two uint8 tensors:
+
+- `:description` is zlib-compressed JSON with the fields `blueprint`, `graph`, `layers`, `layout`
+  and `observation`, which the metadata then lacks, and `small`: name to `[safetensors dtype,
+  shape]`.
+- `:small` has the little-endian bytes of those small tensors (under 2,048 bytes each), in the order
+  of their names.
 """
 
 import json

@@ -1,4 +1,32 @@
-"""The policy file: one safetensors file whose single metadata key describes its tensors."""
+"""The policy file: one safetensors file whose single metadata key describes its tensors.
+
+A policy is a safetensors file with one metadata key, `growrl`, whose value is a JSON object with
+sorted keys. It holds no time and no path, so the same policy, `info` and library versions give the
+same bytes.
+
+- `kind` is `"policy"` and `version` is 1. `versions` has those of growrl and torch.
+- `dtype` is the precision asked for, `parameters` counts the weights that remain, and `macs` the
+  multiply-adds for one action.
+- `info` is the exporter's own JSON. A run writes `env`, `actions`, `frames`, `seed` and `test`
+  (`seed`, `episodes`, `return_mean`, `return_sem`, any `epsilon`), and `episode_limit`,
+  `frame_skip` and `preprocessing` where they were set. `growrl compress` adds `compression`
+  (`frames`, `validation_frames`, `seed`).
+- `crc32` covers the bytes of all the file's tensors, in the order of their names.
+- `observation` has `inputs` (`[dtype, shape]` for each, with -1 at the batch axis), their
+  `structure`, and `call` (`single`, `args` or `kwargs`). It is absent if the network takes anything
+  but tensors. A `structure` is a position in the flat list, or a list (a tuple) or object (a dict)
+  of structures.
+- `spaces` says how an environment's observation becomes those inputs, where it differs from them.
+- `graph` has `nodes`, `outputs` (value numbers) and their `structure`. In its place, `no_graph`
+  says why there is none.
+- `blueprint` has a `version` and `layers`: for each, `name`, `kind`, the `shapes` of its tensors,
+  `settings` such as `stride`, `masked`, and `dendrites` (`activation`, `masked`, and a fingerprint
+  `kind` unless it is additive).
+- `layers` is what `growrl inspect` prints: `[name, class, weight shape, parameters, macs, {reason:
+  operations that skip it}]`.
+- `layout` has `sparse` (name to shape), `masked` and `buffers` (names), and `tied` (second name to
+  stored name). Each is left out if it is empty.
+"""
 
 import os
 import zlib

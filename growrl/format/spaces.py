@@ -1,6 +1,14 @@
 """What lies between an environment and a network: the observation's encoding, and the first action.
 
-The encoding is a short graph of ordinary operations, so numpy, ONNX and C all share it.
+The header's `spaces` has those of these fields that apply. The encoding becomes a short graph of
+ordinary operations, so numpy, ONNX and C all share it.
+
+- `first_action` is the action that the first value stands for.
+- `channels_last` lists the inputs that the environment gives as (height, width, channels), and the
+  network takes as (channels, height, width).
+- `flattened` describes the observation, in the form of `observation`, if the network takes its
+  parts in one vector. `categories` then has a list for each part: empty for an array, and otherwise
+  `[first value, count]` for each element, which becomes one-hot.
 """
 
 import math

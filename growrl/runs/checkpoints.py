@@ -1,4 +1,13 @@
-"""What a run's checkpoints hold: writing one, finding the newest whole one, and restoring it."""
+"""What a run's checkpoints hold: writing one, finding the newest whole one, and restoring it.
+
+A checkpoint is a safetensors file whose one metadata key, `growrl`, holds JSON: `kind`, `version`,
+a CRC-32, and a `tree` of plain values that refers to the tensors by name. The tree has the
+`settings`; the `backend`; the `tracker` (structure, weights, target network, optimizer, scheduler
+and snapshots, as in the file of `Tracker.save`); the `agent` (replay, generators, and each
+environment's episode number and actions so far); torch's `generators`; the run's `tally`; and the
+length of each of the `logs`. Nothing is pickled. The file is written under another name, and
+renamed once it is on the disk.
+"""
 
 import shlex
 from collections.abc import Callable, Mapping

@@ -1,4 +1,21 @@
-"""Where a run keeps its files, and the lock that gives them one writer."""
+"""Where a run keeps its files, and the lock that gives them one writer.
+
+- `config.toml` has `format`, and every setting. `growrl train --config` on it repeats a run that is
+  not a branch.
+- `summary.json` is the result. It exists only while the run is finished.
+- `episodes.csv` has each training episode, with the frame at which it ended.
+- `validations.csv` has each validation. Phase, size and each layer's dormant share are those of the
+  network that played.
+- `events.jsonl` has a line for the start, a branch, each re-evaluation (of `kind` `playoff`, with
+  its `validation_frames`), each validation of a twin (`twin`, with `return_mean`) and each of the
+  tracker's decisions. A line has `frame`, `kind`, `reason`, and the `phase` and `parameters` after
+  it.
+- `tensorboard/` has the tags `charts/`, `losses/`, `eval/`, `size/`, `phase/` and `dormant/`. A run
+  that goes back to a checkpoint begins a new file, so that a running TensorBoard follows it.
+- `curves.png` shows return and parameters, with growth phases shaded and rollbacks marked.
+- `policy.safetensors` is the exported policy.
+- `checkpoint/frame-N.safetensors` has all that is needed to go on from frame N.
+"""
 
 import json
 import math

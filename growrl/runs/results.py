@@ -1,4 +1,21 @@
-"""What a finished run leaves: the policy, its test, the plot and the summary."""
+"""What a finished run leaves: the policy, its test, the plot and the summary.
+
+These are the keys of `summary.json`. A figure that a run was too short to have is `null`.
+
+- `env`, `recipe`, `network`, `strategy`, `seed`, `backend`, `device`, `versions` and `format` say
+  what ran.
+- `frames`, `episodes` and `validation_frames` say what was played, and `branched_at` where a branch
+  left its parent.
+- `start_parameters` is the size at the start. `parameters`, `macs` and `policy_bytes` are the
+  policy's. The logs and the tracker's limits also count a critic and noise scales, which no policy
+  has.
+- `test_return_mean`, `test_return_sem` and `test_episodes` are the test of the policy file.
+- `train_return_mean` is the mean of the training episodes that ended in the last tenth of the
+  frames.
+- `plan_complete` says whether the plan got through all its steps.
+- `frames_per_second` is for training alone, from the first update on. `seconds` has the time spent
+  on `training`, `validation` and `checkpoints`.
+"""
 
 import json
 import platform

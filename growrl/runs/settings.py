@@ -187,7 +187,7 @@ class Settings(Options):
     test_episodes: Count = Field(default=100, ge=1, le=MOST_EPISODES)
     """Episodes on which the exported policy is scored."""
     evaluation_epsilon: float = Field(default=0.0, ge=0, le=1)
-    """The share of random actions in validation and test, for a game that has no other chance."""
+    """The share of random actions in validation and test, for a game with no chance in it."""
     stop_when_complete: bool = False
     """End when the plan does, instead of training the kept network on to `frames`."""
     stop_at_threshold: bool = False

@@ -1,4 +1,13 @@
-"""Where a study keeps its files, and what they say of a job's progress."""
+"""Where a study keeps its files, and what they say of a job's progress.
+
+- `study.toml` is a copy of the study file. If you wrote or edited the one there, a study of another
+  file refuses the folder.
+- `study.json` is the `Manifest`: the arms, the runs, the scratch grid and the tuning trials.
+- `results/KEY.json` is the `Result` of a finished run.
+- `runs/KEY/` is its run folder, with the last checkpoint, and `error.txt` if it raised.
+- `runs/KEY-to-FRAME/` is a dense run, stopped where arms branch.
+- `report/` is the report. `optuna.db` and `winners/` come from tuning.
+"""
 
 import json
 import re
