@@ -2,9 +2,9 @@
 
 Both train the same network on the same environment, with batch 32 and an update a frame, on one
 thread. They take turns, and each figure is the median over the turns, in processor time. Early is
-frames 5k-25k. Late is the 20k frames after a trained run's last checkpoint; a run that is missing
-is trained to 500k frames first and kept, which takes about five minutes a game. Every case of a row
-goes on from the same weights, and ours from the same replay.
+frames 5k-25k. Late is the 20k frames after the last checkpoint of a `fast` run. One that
+is missing is trained to 500k frames first and kept, which takes two minutes a game. Every case of a
+row goes on from the same weights, and ours from the same replay.
 """
 
 import argparse
@@ -79,18 +79,19 @@ def early(settings: Settings) -> Parts:
     return parts
 
 
-def late(game: str, path: Path) -> tuple[Settings, Parts]:
+def late(game: str, path: Path) -> Parts:
     folder = RunFolder(path)
     if not folder.checkpoints():
         print(f"Training {path} to {LATE:,} frames.", file=sys.stderr)
-        launch.start(reference(game, LARGE, frames=LATE, validate_every=LATE // 4), path)
+        few = {"validate_every": LATE // 2, "validation_episodes": 2, "test_episodes": 1}
+        launch.start(resolve({"env": game, "recipe": "fast", "frames": LATE}, few), path)
     elif max(folder.checkpoints()) < LATE:
         launch.resume(path)
     state = load_newest(folder, print)
     settings = Settings(**state["settings"])
     parts = assemble(settings)
     restore(parts, state, settings)
-    return settings, parts
+    return parts
 
 
 def ours(parts: Parts, frames: int) -> Turn:
@@ -205,7 +206,7 @@ def compare(game: str, stage: str, settings: Settings, base: Parts, slow_frames:
     assert {parts.backend for parts in compiled.values()} == {"fused"}
     contenders = {name: ours(parts, SPAN // TURNS) for name, parts in compiled.items()}
     contenders["torch"] = ours(variant(base, both.replace(backend="torch")), slow_frames)
-    contenders["SB3"] = theirs(settings, base, slow_frames)
+    contenders["SB3"] = theirs(settings, compiled[LARGE], slow_frames)
     rates = race(contenders)
     rivals = dict(zip(compiled, ("SB3", LARGE, "torch", LARGE), strict=True))
     ratios = [f"{rates[name] / rates[rival]:.2f}" for name, rival in rivals.items()]
@@ -299,7 +300,7 @@ def main() -> None:
             settings, path = reference(game, LARGE), arguments.runs / f"{game}-0"
             compare(game, "5k", settings, early(settings), slow_frames)
             if not arguments.quick or max(RunFolder(path).checkpoints(), default=0) >= LATE:
-                settings, parts = late(game, path)
+                parts = late(game, path)
                 compare(game, f"{parts.agent.frame // 1000:,}k", settings, parts, slow_frames)
         print()
         for network in LARGE, SMALL:
