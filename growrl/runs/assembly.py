@@ -26,6 +26,7 @@ from growrl.runs.reevaluation import Reevaluation
 from growrl.runs.scoring import Protocol
 from growrl.runs.settings import Settings
 from growrl.surgery.analysis.calling import action_values
+from growrl.tracking.steps.recycle import Recycle
 from growrl.tracking.tracker import Tracker
 
 
@@ -102,6 +103,7 @@ def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) ->
         seed=part_seed(seed, "tracker"),
         student=network,
         _referee=reevaluation.latest_wins,
+        _upkeep=[Recycle(layers=None)] if settings.recycle_every else [],
     )
     agent, backend = algorithm.agent(tracker)
     if keeps_torch:

@@ -85,7 +85,7 @@ class Run:
                 self._score()
             if self._recycling_due(before):
                 with agent.paused():
-                    self.parts.tracker._recycle()
+                    self.parts.tracker._keep_up()
             self.observer.progressed(agent.frame, settings.frames, self._status())
             if self.observer.should_stop():
                 self.checkpoint()

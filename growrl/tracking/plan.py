@@ -53,8 +53,13 @@ class Task:
         return 1 if self.binding or self.step.replaces else self.step.repeats
 
 
-def make_tasks(schedule: Schedule, size_after: Callable[[Step], int]) -> tuple[Task, ...]:
-    """`size_after` gives the parameters that a step leaves if it replaces the network."""
+def make_tasks(
+    schedule: Schedule, size_after: Callable[[Step], int], upkeep: Sequence[Step] = ()
+) -> tuple[Task, ...]:
+    """`size_after` gives the parameters that a step leaves if it replaces the network.
+
+    `upkeep` has the steps outside the plan, which take the schedule's settings too.
+    """
     steps, binding = _with_binding_cut(schedule, size_after)
     tasks: list[Task] = []
     for index, given in enumerate(steps):
@@ -71,7 +76,7 @@ def make_tasks(schedule: Schedule, size_after: Callable[[Step], int]) -> tuple[T
         tasks.append(Task(step, trigger, first, same and first is None, binding=index == binding))
     for key in sorted(StepDefaults.model_fields.keys() - StepSettings.model_fields.keys()):
         changed = getattr(schedule, key) != StepDefaults.model_fields[key].default
-        if changed and steps and not any(step.uses(key) for step in steps):
+        if changed and steps and not any(step.uses(key) for step in [*steps, *upkeep]):
             _warn(f"No step of the plan uses the schedule's `{key}`.")
     return tuple(tasks)
 

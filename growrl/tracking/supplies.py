@@ -38,6 +38,7 @@ class Supplies:
     student: Callable[[str], nn.Module] | None = None
     on_decision: Callable[[Any], object] | None = None
     referee: Referee | None = None
+    upkeep: Sequence[Step] = ()
 
     def __post_init__(self) -> None:
         """None of these is called before its step, which may be hours away."""
@@ -76,7 +77,7 @@ class Supplies:
                 checked = step.check(net, self.context(net, given, 0))
             return net if checked is None else checked
 
-        tasks = make_tasks(schedule, lambda step: count_parameters(check(step, net)))
+        tasks = make_tasks(schedule, lambda step: count_parameters(check(step, net)), self.upkeep)
         later, target = net, schedule.target_parameters
         for task in tasks:
             binds = task.binding and count_parameters(later) > (target or 0)

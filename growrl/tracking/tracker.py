@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,7 +22,7 @@ from growrl.tracking.progress import Progress
 from growrl.tracking.rates import LearningRates, SchedulerFactory
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.scores import Score, read_lead, read_score
-from growrl.tracking.steps.recycle import Recycle
+from growrl.tracking.steps.base import Step
 from growrl.tracking.supplies import Referee, Supplies
 from growrl.tracking.twin import Learner
 from growrl.tracking.verdicts import oriented
@@ -72,10 +72,11 @@ class Tracker:
         seed: int | None = None,
         on_decision: Callable[[Decision], object] | None = None,
         _referee: Referee | None = None,  # not public: how growrl's own loop checks a teacher
+        _upkeep: Sequence[Step] = (),  # not public: what that loop applies outside the plan
     ) -> None:
         wrapping_of(net)
         _check_arguments(schedule, seed)
-        supplies = Supplies(batches, loss, student, on_decision, _referee)
+        supplies = Supplies(batches, loss, student, on_decision, _referee, _upkeep)
         tasks, rates = supplies.checked_tasks(net, schedule), LearningRates(optimizer, scheduler)
         seed = torch.initial_seed() if seed is None else int(seed)
         state = surgery.TrainState(
@@ -190,11 +191,12 @@ class Tracker:
             teaching=any("teacher" in step.needs for step in steps),
         )
 
-    def _recycle(self) -> None:
+    def _keep_up(self) -> None:
         """Not public: a run's `recycle_every`. A growth phase or a twin's trial skips it."""
         if self.phase == "normal" and not self.twin:
             with self._state().transaction():
-                self._executor.upkeep(Recycle(layers=None))
+                for step in self._supplies.upkeep:
+                    self._executor.upkeep(step)
 
     def best_network(self) -> nn.Module:
         """An untracked copy of the best-validated network of the structure that was last kept.

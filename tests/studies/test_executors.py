@@ -22,6 +22,10 @@ from tests.studies.helpers import (
     study,
 )
 
+# With a user's own step and criterion, which every kind of worker has to find.
+PLAN = """schedule.plan = ["dendrites", "examples.own_step:ShrinkAndPerturb", "prune"]
+schedule.criterion = "examples.own_criterion:least_varying"
+"""
 SWEEP = f"""
 games = ["{MORTAL}", "breakout"]
 seeds = [3]
@@ -31,8 +35,7 @@ branch_at = 400
 network = "conv:2x8"
 [arms.dense]
 [arms.grown]
-schedule.plan = ["dendrites", "prune"]
-size = "50%"
+{PLAN}size = "50%"
 {FIXED}
 """
 
@@ -54,7 +57,7 @@ def test_alone(reference, out):
 
     target = results(reference)["grown", "breakout", 3]["settings"]["schedule"]["target_parameters"]
     Path("arm.toml").write_text(
-        f'strategy = "static"\nvalidate_every = 50\nschedule.plan = ["dendrites", "prune"]\n{FIXED}'
+        f'strategy = "static"\nvalidate_every = 50\n{PLAN}{FIXED}'
         f"schedule.target_parameters = {target}"
     )
     checkpoint = out / "checkpoint/frame-000000400.safetensors"
