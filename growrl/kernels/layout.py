@@ -39,6 +39,7 @@ class Tensor(Struct):
     squares: Floats  # second moments
     movable: Bytes  # a bit for each weight, laid out like them; null if all move
     owed: Indices  # for each row, the decays of its moments that are put off
+    step_rows: int  # the address of `optimizers.step_rows`
     method: int
     steps: int
     rate: float

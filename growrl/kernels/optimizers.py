@@ -8,7 +8,7 @@ whenever it is done.
 import math
 from collections.abc import Callable
 
-from growrl.kernels.compiler import inlined, kernel, sized
+from growrl.kernels.compiler import call, inlined, kernel, sized
 from growrl.kernels.layout import ADAM, CENTRED_RMSPROP, RMSPROP, Tensor
 from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import (
@@ -120,9 +120,14 @@ def _still_moving(tensor: Tensor, row: int) -> bool:
     return bool(positive(momentum))
 
 
-@kernel
+@inlined
 def step(tensor: Tensor, first: int, count: int, gradients: Floats, nonzero: int) -> None:
     """Update `count` rows from row `first` on. Bit i of `nonzero` is 0 if gradient row i is."""
+    call(tensor.step_rows, (tensor, first, count, gradients, nonzero))
+
+
+def step_rows(tensor: Tensor, first: int, count: int, gradients: Floats, nonzero: int) -> None:
+    """A routine, so that it is compiled once and not into every type of layer."""
     owed, lanes = tensor.owed, tensor.lanes
     gradients = shift(gradients, -first * lanes)
     start = end = 0  # adjacent rows, not yet updated

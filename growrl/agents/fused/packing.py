@@ -14,8 +14,8 @@ from growrl.format.encoding import Array
 from growrl.format.graph import Graph
 from growrl.kernels import dqn
 from growrl.kernels.layout import ADAM, CENTRED_RMSPROP, RMSPROP
-from growrl.kernels.optimizers import MOVING
-from growrl.kernels.structs import aligned
+from growrl.kernels.optimizers import MOVING, step_rows
+from growrl.kernels.structs import address_of, aligned
 from growrl.kernels.vectors import SPANS
 from growrl.surgery.transaction.freezer import held_elements
 
@@ -170,6 +170,7 @@ def _load_optimizer(
         tensor.mean_decay = tensor.square_decay = group["alpha"]
     tensor.steps, tensor.rate = int(state.get("step", 0)), float(group["lr"])
     tensor.epsilon, tensor.weight_decay = group["eps"], group["weight_decay"]
+    tensor.step_rows = address_of(step_rows)
     tensor.means, tensor.squares = aligned(size), aligned(size)
     tensor.owed = np.full(tensor.rows, MOVING, np.int32)
     for field, name in _MOMENTS[tensor.method].items():
