@@ -24,15 +24,11 @@ RUNS = {
         "game": "Pong",
         "noisy": True,
         "prioritized": True,
-        "frames": "200k",
+        "frames": "150k",
     },
-    "boxing": {"game": "Boxing", "frames": "200k"},
+    "boxing": {"game": "Boxing", "frames": "150k"},
 }
-STUDENTS = {
-    "pong-student": {"teacher": "pong-0", "target_parameters": 5000},
-    "pong-1000": {"teacher": "pong-0", "target_parameters": 1000},
-    "boxing-student": {"teacher": "boxing", "target_parameters": "5%"},
-}
+STUDENTS = {"pong-1000": {"teacher": "pong-0", "target_parameters": 1000}}
 TEACHING = {"frames": "40k", "steps": 6000, "rounds": 1}
 
 

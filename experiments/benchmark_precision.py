@@ -2,8 +2,8 @@
 
 Run: python experiments/benchmark_precision.py [POLICY_OR_RUN_FOLDER...]
 
-By default it takes the policies in checkpoints/. int8 is rounded as `growrl export` does it, on
-states of validation episodes. Both files then play the same test episodes.
+By default it takes the MinAtar policies in checkpoints/. int8 is rounded as `growrl export` does
+it, on states of validation episodes. Both files then play the same test episodes.
 
 One changed action sends an episode elsewhere, so the share of the return is noisy. The table also
 gives what is not: on the states of the float32 policy's test episodes, how often int8 would have
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from growrl.agents.names import GAMES
 from growrl.format.encoding import rounded
 from growrl.format.policy import read_policy
 from growrl.runs.conversion import convert
@@ -67,4 +68,4 @@ def main(paths):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or sorted(CHECKPOINTS.glob("*.safetensors")))
+    main(sys.argv[1:] or [CHECKPOINTS / f"{game}.safetensors" for game in GAMES])

@@ -39,3 +39,10 @@ def test_a_teacher_is_the_median_seed_and_scores_what_it_says(path):
     assert (len(returns), teacher.dtype) == (3, "float16")
     assert test["return_mean"] == statistics.median(returns)
     assert evaluate(path).mean == pytest.approx(test["return_mean"], abs=test["return_sem"])
+
+
+def test_the_pong_student_wins():
+    path = ROOT / "checkpoints" / "pong.safetensors"
+    assert load_policy(path).parameters <= 1000
+    test = evaluate(path, episodes=2)
+    assert test.protocol.epsilon == 0.01 and max(test.returns) >= 17
