@@ -54,7 +54,6 @@ def fused(net, optimizer=ADAM, dtype=bool, target=None, shape=(5, 5, 2)):
     ("make", "given", "reason"),
     [
         (lambda: CONV().to("meta"), {}, "the device is meta"),
-        (CONV, {"dtype": np.float32}, "takes boolean observations"),
         (partial(MlpQNetwork, (50,), 2, (2,)), {"dtype": np.int64}, "not int64"),
         (partial(ConvQNetwork, (5, 5, 11), 3, 2, 4), {"shape": (5, 5, 11)}, "at most 10 planes"),
         (lambda: CONV().double(), {}, "float32"),

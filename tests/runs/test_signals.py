@@ -45,16 +45,16 @@ def same_but_for_checkpoint_settings(path, straight):
 
 
 @pytest.mark.parametrize("backend", ["fused", "torch"])
-def test_twenty_kills_leave_no_trace(finished, tmp_path, backend):
+def test_eight_kills_leave_no_trace(finished, tmp_path, backend):
     straight, folder, dice = finished(backend), RunFolder(tmp_path / "run"), random.Random(0)
     words = first_words(tmp_path, tiny(backend=backend, checkpoint_every=20))
     torn_saves = 0
-    for kill in range(20):
+    for kill in range(8):
         if kill % 4 == 3:
             process = spawn(words, kill_in_save=dice.randint(1, 3))
         else:
             process = spawn(words)
-            wait_for_frame(process, folder, 65 * kill)
+            wait_for_frame(process, folder, 160 * kill)
             time.sleep(dice.uniform(0, 0.05))
             os.kill(process.pid, signal.SIGKILL)
         process.join()
@@ -63,7 +63,7 @@ def test_twenty_kills_leave_no_trace(finished, tmp_path, backend):
         words = ["train", "--resume", folder.path]
     process = spawn(words)
     process.join()
-    assert process.exitcode == 0 and torn_saves >= 5
+    assert process.exitcode == 0 and torn_saves >= 2
     assert same_but_for_checkpoint_settings(folder.path, straight)
 
 

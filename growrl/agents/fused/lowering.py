@@ -169,8 +169,8 @@ class Lowering:
             return None
         if builder.is_boolean(self._rows(x)):
             raise UncoveredError(
-                f"its convolution on booleans is {KERNEL}x{KERNEL} with a stride of 1, and takes "
-                f"at most {MAX_PLANES} planes"
+                f"it does not cover the conv {name.removesuffix('.weight')!r}, since on booleans "
+                f"it needs {KERNEL}x{KERNEL}, a stride of 1 and at most {MAX_PLANES} planes"
             )
         strides, spacings = (given.get(key, [1] * len(kernel)) for key in ("stride", "dilation"))
         margins = [(size, size) for size in (*given.get("padding", [0] * len(kernel)), 0)]
