@@ -26,7 +26,7 @@ RUNS = {
         "prioritized": True,
         "frames": "150k",
     },
-    "boxing": {"game": "Boxing", "frames": "150k"},
+    "boxing": {"game": "Boxing", "frames": "1M"},
 }
 STUDENTS = {"pong-1000": {"teacher": "pong-0", "target_parameters": 1000}}
 TEACHING = {"frames": "40k", "steps": 6000, "rounds": 1}

@@ -29,6 +29,8 @@ class CompressionResult:
 
 
 def write_overview(folder: Path, results: Sequence[CompressionResult]) -> None:
+    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+
     from growrl.tracking.plot import BLUE, GREY, Curves
 
     teacher, own = results[0].teacher, results[0].teacher_test
@@ -56,8 +58,10 @@ def write_overview(folder: Path, results: Sequence[CompressionResult]) -> None:
         axes.errorbar(at, own.mean, own.sem, color=GREY, fmt="D", label="teacher")
         axes.axhline(own.mean, color=GREY, linestyle=":")
         axes.set(xscale="log", xlabel=label)
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("test return, ± standard error")
-    panels[0].legend(frameon=False)
+    panels[0].legend(frameon=False, loc="lower right")
     figure.suptitle(f"{own.protocol.env}, {len(own.returns)} test episodes", parse_math=False)
     write_atomically(folder / CURVE, figure.png())
