@@ -2,7 +2,7 @@
 
     python -m experiments.twin_verdicts --seeds 0 1 2    # runs what is missing, prints the rates
 
-Each trial is a row of experiments/results/twin-verdicts.jsonl. The margin was set on seed 100.
+Each trial is a row of experiments/results/twin-verdicts.jsonl. Set the margin on seed 100.
 """
 
 import argparse
