@@ -49,8 +49,8 @@ def is_full_disk(error: BaseException | None) -> bool:
     return error is not None and is_full_disk(error.__cause__)
 
 
-def write_atomically(path: PathLike, data: bytes) -> None:
-    """Replace `path` with `data` in one step, creating its folder. Raises `OSError` on failure."""
+def write_atomically(path: PathLike, *parts: bytes | memoryview) -> None:
+    """Replace `path` with `parts` in one step, creating its folder. Raises `OSError` on failure."""
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, "This is a folder; give a file's name", str(path))
@@ -58,7 +58,7 @@ def write_atomically(path: PathLike, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -27,7 +27,31 @@ def save_tree(path: str | os.PathLike[str], tree: Any, *, kind: str, version: in
     skeleton = json.dumps(_encode(tree, tensors))
     header = {"kind": kind, "version": version, "tree": skeleton}
     header["crc32"] = _checksum(skeleton, tensors)
-    write_atomically(path, safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
+    write_atomically(path, *_file_parts(tensors, {_KEY: json.dumps(header)}))
+
+
+def _file_parts(
+    tensors: dict[str, torch.Tensor], metadata: dict[str, str]
+) -> list[bytes | memoryview]:
+    """A safetensors file whose data are the tensors' own memory, since a replay may be large.
+
+    The library's `save` would copy them twice, and its `save_file` does not tell a full disk from
+    other errors. So it only names their types and puts them in order, from empty stand-ins.
+    """
+    empty = {name: tensor.new_empty(0) for name, tensor in tensors.items()}
+    header, end = json.loads(safetensors.torch.save(empty, metadata)[8:]), 0
+    names = [name for name in header if name in tensors]
+    for name in names:
+        start, end = end, end + tensors[name].nbytes
+        header[name] |= {"shape": tensors[name].shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little"), text, *(_bytes_of(tensors[name]) for name in names)]
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes | memoryview:
+    flat = tensor.as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data if len(flat) else b""
 
 
 def load_tree(path: str | os.PathLike[str], *, kind: str, version: int) -> Any:
@@ -61,8 +85,7 @@ def _checksum(skeleton: str, tensors: dict[str, torch.Tensor]) -> int:
     crc = zlib.crc32(skeleton.encode())
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), crc)
-        if tensor.numel():
-            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+        crc = zlib.crc32(_bytes_of(tensor), crc)
     return crc
 
 
@@ -80,10 +103,10 @@ def _encode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return {"dict": [[_encode(k, tensors), _encode(v, tensors)] for k, v in node.items()]}
     name = str(len(tensors))
     if isinstance(node, np.ndarray):
-        tensors[name] = torch.from_numpy(node.copy(order="C"))
+        tensors[name] = torch.from_numpy(np.require(node, requirements="CW"))
         return {"array": name}
     if isinstance(node, torch.Tensor):
-        tensors[name] = node.detach().cpu().clone(memory_format=torch.contiguous_format)
+        tensors[name] = node.detach().cpu().contiguous()
         return {"tensor": name}
     raise GrowrlError(
         f"Cannot store a {type(node).__name__} without pickle. "

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ TREE = {
     "plain": [None, True, 2**70, 0.1, float("inf"), "text", (1, (2,))],
     3: {"tuple": "a key that is also a type's name"},
     "arrays": [np.arange(6).reshape(2, 3).T, np.zeros(0, np.int16), np.array([True])],
-    "tensors": [SHARED, SHARED.T, torch.tensor(1.0), torch.ones(2, dtype=torch.bfloat16)],
+    "tensors": [
+        *(SHARED, SHARED.T, SHARED[1], SHARED[1:, 1]),
+        *(torch.tensor(1.0), torch.ones(2, dtype=torch.bfloat16), torch.ones(1).double()),
+    ],
 }
 
 
@@ -72,3 +76,13 @@ def test_the_same_tree_gives_the_same_bytes(path, tmp_path):
     for _ in range(8):
         save_tree(tmp_path / "again", TREE, kind="test", version=1)
         assert (tmp_path / "again").read_bytes() == path.read_bytes()
+
+
+def test_a_large_array_is_written_without_a_copy(tmp_path):
+    replay = np.ones(20_000_000, np.uint8)
+    tracemalloc.start()
+    save_tree(tmp_path / "state", {"replay": replay}, kind="test", version=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < replay.nbytes / 10
+    assert load_tree(tmp_path / "state", kind="test", version=1)["replay"].sum() == replay.size

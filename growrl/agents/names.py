@@ -85,7 +85,9 @@ def parse_network(name: Any) -> NetworkName:
         return NetworkName(family, (units,), convolutions=tuple(channels))
     kinds = ("conv", "mlp", "atari", "pixels")
     kind = text.partition(":")[0]
-    if callable(name) or (kind not in kinds and re.search(r":[^\W\d]|:<|[/\\]", text)):
+    # A user's module could be called `pixels` before that kind of network was added.
+    reserved = kind in ("conv", "mlp", "atari")
+    if callable(name) or (not reserved and re.search(r":[^\W\d]|:<|[/\\]", text)):
         return NetworkName("factory", factory=check_name("network", name))
     hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(

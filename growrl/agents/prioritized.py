@@ -44,7 +44,7 @@ class PrioritizedReplay(Replay):
         offsets = fractions(self.seed, self.draws, size)
         self.draws += 1
         slots, weights = draw_leaves(self._tree, offsets, float(self._importance(self._steps)))
-        return Transitions(*self.follow(slots, n_step, gamma)[:-1], weights)
+        return self.follow(slots, n_step, gamma)._replace(weights=weights)
 
     def set_errors(self, slots: NDArray[np.int64], errors: NDArray[Any]) -> None:
         self._largest = max(self._largest, set_powers(self._tree, slots, errors, self._exponent))

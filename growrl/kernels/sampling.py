@@ -20,6 +20,13 @@ def _mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> np.uint64(31))
 
 
+@njit(cache=True, inline="always")
+def _random(seed: int, counter: int, index: int) -> np.uint64:
+    """Number `index` of the sequence that `seed` and `counter` fix."""
+    start = _mix(_mix(np.uint64(seed)) + np.uint64(counter))
+    return _mix(start + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15))
+
+
 @njit(cache=True)
 def follow(
     flags: NDArray[np.uint8],
@@ -61,11 +68,10 @@ def draw(
     The result depends on `seed` and `counter` alone, so there is no generator to checkpoint. At
     least one such slot must exist.
     """
-    state = _mix(_mix(np.uint64(seed)) + np.uint64(counter))
-    starts, row = np.empty(size, np.int64), 0
+    starts, row, index = np.empty(size, np.int64), 0, 0
     while row < size:
-        state += np.uint64(0x9E3779B97F4A7C15)
-        slot = np.int64(_mix(state) % np.uint64(filled))
+        slot = np.int64(_random(seed, counter, index) % np.uint64(filled))
+        index += 1
         if flags[slot] != OPEN:
             starts[row] = slot
             row += 1
@@ -75,8 +81,7 @@ def draw(
 @njit(cache=True)
 def fractions(seed: int, counter: int, size: int) -> NDArray[np.float64]:
     """`size` uniform numbers from 0 up to 1, which depend on `seed` and `counter` alone."""
-    state, numbers = _mix(_mix(np.uint64(seed)) + np.uint64(counter)), np.empty(size)
+    numbers = np.empty(size)
     for row in range(size):
-        state += np.uint64(0x9E3779B97F4A7C15)
-        numbers[row] = (_mix(state) >> np.uint64(11)) / 2**53
+        numbers[row] = (_random(seed, counter, row) >> np.uint64(11)) / 2**53
     return numbers

@@ -1,5 +1,6 @@
 import pytest
 
+from growrl.agents.names import parse_network
 from growrl.errors import GrowrlError
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import RECIPES, resolve
@@ -118,3 +119,8 @@ def test_files_as_people_save_and_type_them(tmp_path, data):
 def test_mistakes_name_the_cause_and_the_fix(tmp_path, line, message):
     with pytest.raises(GrowrlError, match=message):
         settings_in(tmp_path, f'env = "breakout"\n{line}\n')
+
+
+def test_a_users_module_may_be_called_as_a_kind_of_network_that_came_after_release_1():
+    assert parse_network("pixels:build").factory == "pixels:build"
+    assert parse_network("pixels:4-4-4x8").kind == "pixels"
