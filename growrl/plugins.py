@@ -38,6 +38,8 @@ BUILT_IN = {
     },
     "dendrite": {
         "additive": "growrl.surgery.analysis.layers:Dendrite",
+        "sparse": "growrl.surgery.analysis.dendrites.sparse:SparseDendrite",
+        "gating": "growrl.surgery.analysis.dendrites.gating:GatingDendrite",
     },
 }
 

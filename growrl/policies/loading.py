@@ -17,7 +17,7 @@ from growrl.policies.network import ONLY_LAYER, PolicyNetwork, empty_layer
 from growrl.policies.tensors import scratch_buffers, unstacked
 from growrl.surgery import wrap
 from growrl.surgery.analysis.calling import call_as, first_line, placement, tensors_in
-from growrl.surgery.analysis.layers import Host
+from growrl.surgery.analysis.layers import MASK, Host
 from growrl.surgery.analysis.layouts import named_tensors, own_tensors
 from growrl.surgery.analysis.state import autograd, is_wrapped, observing, savepoint, wrapping_of
 from growrl.surgery.transaction.structure import MismatchError, apply_blueprint, fit_dendrites
@@ -174,6 +174,8 @@ def _add_loose_tensors(net: nn.Module, graph: Graph, weights: Weights) -> None:
             parent.register_buffer(key, tensor, persistent=not key.startswith(CONSTANT_PREFIX))
         else:
             parent.register_parameter(key, nn.Parameter(tensor))
+        if name in weights.masks:
+            parent.register_buffer(MASK, torch.tensor(weights.masks[name]))
 
 
 def _tie(net: nn.Module, weights: Weights) -> None:

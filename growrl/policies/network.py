@@ -11,7 +11,7 @@ from growrl.format.checks import Shape
 from growrl.format.graph import Geometry, Graph, Node
 from growrl.format.signature import Signature, put_together
 from growrl.surgery.analysis.calling import placement
-from growrl.surgery.analysis.layers import ACTIVATIONS
+from growrl.surgery.analysis.layers import ACTIVATIONS, effective_weight
 
 ONLY_LAYER = "layer"
 """What the layer is called once loaded, if the exported network was itself one layer."""
@@ -52,7 +52,9 @@ class PolicyNetwork(nn.Module):
                 values.append(torch.tensor(node.attributes["value"], dtype=dtype, device=device))
             elif node.op == "tensor":
                 owner, _, key = node.attributes["name"].rpartition(".")
-                values.append(getattr(find(owner), key).to(dtype))
+                module = find(owner)
+                tensor = effective_weight(module) if key == "weight" else getattr(module, key)
+                values.append(tensor.to(dtype))
             elif "layer" in node.attributes:
                 x, layer = values[node.inputs[0]], find(node.attributes["layer"])
                 values.append(layer(x.long() if node.op == "embedding" else x))

@@ -12,7 +12,8 @@ from growrl.agents.factory import Heads, build_network
 from growrl.agents.learner import UpdateRule
 from growrl.agents.prioritized import PrioritizedReplay
 from growrl.agents.replay import Replay
-from growrl.surgery.analysis.layers import Dendrite, set_dendrites, set_mask, stages_of
+from growrl.surgery.analysis.dendrite_kinds import dendrite_kind
+from growrl.surgery.analysis.layers import set_dendrites, set_mask, stages_of
 from growrl.surgery.transaction.freezer import Freezer
 from growrl.surgery.wrapping import wrap
 
@@ -32,6 +33,7 @@ class Case:
     target: bool = True
     tau: float = 1.0
     dendrites: dict = field(default_factory=dict)  # activations, by layer
+    kind: str = "additive"  # of the dendrites
     masked: tuple = ()  # layers
     frozen: tuple = ()  # parameters, by the start of their names
     partly_held: tuple = ()  # parameters
@@ -73,7 +75,7 @@ def network(case, seed=0):
     values, masks = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(7)
     for name, activations in case.dendrites.items():
         layer = net.get_submodule(name)
-        dendrites = [Dendrite(layer, *pair) for pair in enumerate(activations)]
+        dendrites = [dendrite_kind(case.kind)(layer, *pair) for pair in enumerate(activations)]
         for dendrite in dendrites:
             for key, parameter in dendrite.named_parameters():
                 scale = layer.weight[0].numel() ** -0.5 if key == "weight" else 0.5

@@ -51,6 +51,12 @@ CASES = {
         "conv:3-1x3",
         dendrites={"conv": ["tanh"], "bottleneck": ["softsign"] * 2, "head": ["sigmoid"] * 2},
     ),
+    "gating dendrites": Case(
+        dendrites={"conv": ["tanh"] * 2, "hidden": ["softsign"]},
+        kind="gating",
+        masked=("conv", "hidden"),
+        kept=0.15,
+    ),
     "growth phase": Case(
         dendrites={"conv": ["tanh"] * 2},
         frozen=("conv.weight", "conv.bias", "conv.dendrites.0", "hidden", "head"),

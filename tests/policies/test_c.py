@@ -77,14 +77,6 @@ class Gate(growrl.Dendrite):
         return output * torch.sigmoid(self.drive(x, earlier))
 
 
-class ContextGate(growrl.Dendrite):
-    """On a convolution, it reads the means of its row and of its column."""
-
-    def forward(self, x, output, earlier):
-        drive = self.drive(x, earlier)
-        return output * torch.tanh(drive.mean(-1, True) + drive.mean(1 + (x.ndim > 2), True))
-
-
 class Sparse(growrl.Dendrite):
     """Each unit reads three of its layer's inputs."""
 
@@ -145,7 +137,7 @@ def restructured(seed):
         net = Board(dice)
         shape = net.shape
         growrl.wrap(net, boards(2, shape))
-    kind = dice.choice([growrl.Dendrite, growrl.Dendrite, Gate, ContextGate, Sparse])
+    kind = dice.choice(["additive", "sparse", Gate, "gating", Sparse])
     operations = [
         lambda: growrl.add_dendrites(net, kind=kind, activation="softsign", seed=seed),
         lambda: growrl.sparsify(net, dice.choice([0.2, 0.6, 0.95])),

@@ -7,7 +7,15 @@ from torch import nn
 
 from growrl.errors import GrowrlError
 from growrl.plugins import BUILT_IN, fault, find, name_of, running
-from growrl.surgery.analysis.layers import KINDS, MASK, Dendrite, Host, groups_of, kind_of
+from growrl.surgery.analysis.layers import (
+    KINDS,
+    MASK,
+    Dendrite,
+    Host,
+    groups_of,
+    is_additive,
+    kind_of,
+)
 from growrl.surgery.analysis.layouts import named_tensors
 from growrl.surgery.analysis.state import seeded
 
@@ -17,18 +25,20 @@ def dendrite_kind(kind: str | type[Dendrite]) -> type[Dendrite]:
     found = find("dendrite", kind)
     if not (isinstance(found, type) and issubclass(found, Dendrite)):
         raise GrowrlError(f"kind must be a subclass of growrl.Dendrite, not {name_of(found)}.")
-    if kind_with(fingerprint(found)) is not found:
+    if not is_additive(found) and kind_with(fingerprint(found)) is not found:
         raise GrowrlError(f"{name_of(found)} has been defined again. Pass the newer class.")
     return found
 
 
 def fingerprint(kind: type[Dendrite]) -> str:
     """What a blueprint knows a kind by. Nothing can be imported from it."""
-    return "" if kind is Dendrite else hashlib.sha256(name_of(kind).encode()).hexdigest()[:16]
+    return "" if is_additive(kind) else hashlib.sha256(name_of(kind).encode()).hexdigest()[:16]
 
 
 def kind_with(wanted: str) -> type[Dendrite]:
     """The kind with this fingerprint among the classes that exist, the newest if redefined."""
+    if not wanted:
+        return Dendrite
     shipped = [find("dendrite", name) for name in BUILT_IN["dendrite"]]
     found = [kind for kind in (*shipped, *_subclasses(Dendrite)) if fingerprint(kind) == wanted]
     if not found:

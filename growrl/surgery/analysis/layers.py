@@ -31,9 +31,9 @@ Host = nn.Linear | nn.Conv1d | nn.Conv2d
 class Dendrite(nn.Module):
     """One dendrite on each unit of a layer: `f(D(x) + sum_j links[j] * d_j)`, times a gate.
 
-    For a kind of your own, override `forward`, and `build` if it needs other parameters. The layer
-    adds `gate * forward(...)` to its output. The gate starts at zero, so no kind changes the
-    network's outputs when it is added.
+    For a kind of your own, override `forward`, `build` if it needs other parameters, or
+    `connections` to make it sparse. The layer adds `gate * forward(...)` to its output. The gate
+    starts at zero, so no kind changes the network's outputs when it is added.
 
     Attributes:
         layer: The Linear or convolution that it belongs to.
@@ -77,6 +77,10 @@ class Dendrite(nn.Module):
         if layer.bias is not None:
             self.bias = nn.Parameter(torch.empty(layer.bias.shape).uniform_(-bound, bound))
 
+    def connections(self, layer: Host) -> Tensor | None:
+        """Which elements of `weight` a new dendrite has, as booleans. None stands for all."""
+        return None
+
     def forward(self, x: Tensor, output: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         """The signal, shaped like `output`, which is the layer's own result for its input `x`.
 
@@ -116,7 +120,13 @@ def dendrites_of(layer: nn.Module) -> Sequence[Dendrite]:
 def stacked_dendrites(layer: nn.Module) -> Sequence[Dendrite]:
     """The layer's dendrites if all are additive, which a policy stores as part of the layer."""
     dendrites = dendrites_of(layer)
-    return dendrites if all(type(dendrite) is Dendrite for dendrite in dendrites) else ()
+    return dendrites if all(is_additive(type(dendrite)) for dendrite in dendrites) else ()
+
+
+def is_additive(kind: type[Dendrite]) -> bool:
+    """Whether it differs from `Dendrite` at most in its connections, which a mask stores."""
+    methods = ("__init__", "build", "forward", "drive")
+    return all(getattr(kind, method) is getattr(Dendrite, method) for method in methods)
 
 
 def mask_of(stage: nn.Module) -> Tensor | None:

@@ -128,7 +128,13 @@ def is_sealed(module: nn.Module) -> bool:
     """Whether the module's children are parts of it, and no layers in their own right."""
     if isinstance(module, torch.jit.ScriptModule):
         return _has_parameters(module)
-    return isinstance(module, _SEALED) or parametrize.is_parametrized(module)
+    sealed = isinstance(module, _SEALED) or parametrize.is_parametrized(module)
+    return sealed or has_loose_dendrites(module)
+
+
+def has_loose_dendrites(module: nn.Module) -> bool:
+    """Whether it was loaded without its dendrites' class, so that only their tensors are left."""
+    return is_stock(module) and type(module._modules.get("dendrites")) is nn.Module
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from growrl.surgery.analysis.calling import example_input, tensors_in
-from growrl.surgery.analysis.layers import Host, dendrites_of, mask_of, stages_of
-from growrl.surgery.analysis.layouts import layout_of, named_layers
+from growrl.surgery.analysis.layers import Host, mask_of
+from growrl.surgery.analysis.layouts import has_loose_dendrites, layout_of, named_layers
 from growrl.surgery.analysis.paths import follow
 
 
@@ -56,11 +56,11 @@ def _batch_size(first_input: Tensor, outputs: Sequence[Tensor]) -> int:
 
 
 def _macs(layer: nn.Module, output: Tensor) -> int:
-    if layout_of(layer) and isinstance(layer, Host) and hasattr(layer, "weight"):
+    known = layout_of(layer) or has_loose_dendrites(layer)
+    if known and isinstance(layer, Host) and hasattr(layer, "weight"):
         # Each weight, gate and link is used once at each place of the output.
-        used = [p for d in dendrites_of(layer) for p in d.parameters() if p.ndim > 1 or p is d.gate]
-        masked = sum(map(count_masked, stages_of(layer)))
-        weights = sum(map(Tensor.numel, [layer.weight, *used])) - masked
+        used = [p for name, p in layer.named_parameters() if p.ndim > 1 or name.endswith(".gate")]
+        weights = sum(map(Tensor.numel, used)) - sum(map(count_masked, layer.modules()))
         return weights * (output.numel() // len(layer.weight))
     matrices = [p for p in layer.parameters() if p.ndim > 1]
     if not matrices or isinstance(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError, NothingToDoError
@@ -17,7 +18,7 @@ from growrl.surgery.analysis.groups import Group
 from growrl.surgery.analysis.layers import ACTIVATIONS, Dendrite, Host, dendrites_of
 from growrl.surgery.analysis.paths import agree
 from growrl.surgery.analysis.sizes import count_parameters
-from growrl.surgery.analysis.state import Seed, borrowed
+from growrl.surgery.analysis.state import Seed, borrowed, seeded
 from growrl.surgery.operations.arguments import check_choice, check_count
 from growrl.surgery.operations.checked import extend
 from growrl.surgery.operations.placement import GrowthCandidate, NoRoomError, Place, pays, rank
@@ -48,7 +49,7 @@ def add_dendrites(
         net: A wrapped network.
         layers: Names as in `named_modules`. None is every layer that can have dendrites; or, given
             `batches` and `loss`, those where they pay.
-        kind: A subclass of `Dendrite`, or its name.
+        kind: "additive", "sparse", "gating", or a subclass of `Dendrite` or its name.
         activation: "sigmoid", "tanh", "relu" or "softsign".
         max_dendrites: Layers that have this many are skipped.
         max_parameters: Layers that would take the network beyond this size are skipped.
@@ -99,10 +100,24 @@ def _add_dendrite(
     older = dendrites_of(layer)
     dendrite = new_dendrite(kind, cast(Host, layer), len(older), activation, seed)
     hosts.set_dendrites(layer, [*older, dendrite])
-    if dendrite.has_drive and (mask := hosts.mask_of(layer)) is not None:
-        own = hosts.mask_of(dendrite)
-        dendrite.weight.mul_(mask)
-        hosts.set_mask(layer, dendrite, mask.clone() if own is None else mask & own)
+    if not dendrite.has_drive:
+        return
+    with seeded(layer, seed + 1), running("dendrite", kind):
+        own = dendrite.connections(dendrite.layer)
+    weight = dendrite.weight
+    if own is not None:
+        if not torch.is_tensor(own) or (own.shape, own.dtype) != (weight.shape, torch.bool):
+            raise fault("dendrite", kind, f"must connect by booleans of {list(weight.shape)}")
+        # Fewer inputs each start larger, so that the drive varies as much as a dense one's.
+        weight.mul_(math.sqrt(own.numel() / max(int(own.count_nonzero()), 1)))
+    masks = [mask for mask in (own, hosts.mask_of(dendrite)) if mask is not None]
+    # On a sparse layer a dendrite with no connections of its own has the layer's.
+    if own is None and (inherited := hosts.mask_of(layer)) is not None:
+        masks.append(inherited)
+    if masks:
+        mask = torch.stack([mask.to(weight.device) for mask in masks]).all(0)
+        weight.mul_(mask)
+        hosts.set_mask(layer, dendrite, mask)
 
 
 def _check_dendrites(net: nn.Module, kind: type[Dendrite], before: Sequence[Tensor]) -> None:

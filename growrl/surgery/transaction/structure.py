@@ -17,6 +17,7 @@ from growrl.surgery.analysis.layers import (
     Dendrite,
     Host,
     dendrites_of,
+    is_additive,
     is_stock,
     kind_of,
     laid_out_like,
@@ -200,7 +201,8 @@ def fit_dendrites(layer: Host, plan: LayerPlan) -> None:
 
 
 def _form(dendrite: Dendrite) -> tuple[type, set[str]]:
-    return type(dendrite), {MASK, *named_tensors(dendrite)}
+    kind = type(dendrite)
+    return Dendrite if is_additive(kind) else kind, {MASK, *named_tensors(dendrite)}
 
 
 def _resized(dendrite: Dendrite, model: Dendrite) -> Dendrite:
