@@ -63,7 +63,10 @@ class Network:
     def parameters(self) -> int:
         return 1
 
-    def apply(self, step: Step, context: Context) -> tuple[str, dict]:
+    def meets_target(self) -> bool:
+        return True
+
+    def apply(self, step: Step, context: Context, past_target: bool) -> tuple[str, dict]:
         self.changed = True
         return step.step, {}
 
@@ -81,7 +84,7 @@ def verdicts(
 ) -> list[str]:
     """The verdict on each try in one trace."""
     network = Network()
-    machine = PhaseMachine(schedule, make_tasks(schedule, lambda _: 1), network)
+    machine = PhaseMachine(schedule, make_tasks(schedule, lambda _: True), network)
     score, found = world.level, []
     while not machine.state.complete:
         walk, churn = rng.normal(size=2)

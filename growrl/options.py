@@ -20,12 +20,15 @@ from pydantic_core import ErrorDetails
 from growrl.errors import GrowrlError, PluginError, SettingError, suggest
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([km]?)")
+_SHARE = r".*%|0?[.,]\d+|\d+(\.\d+)?e-\d+"
 _SCALE = {"": 1, "k": 1_000, "m": 1_000_000}
 _LARGEST_PERCENTAGE = 100_000
 
 LARGEST = 10**10
 """The limit of every numeric setting that does not declare one: fifty times a long Atari run."""
 MOST_EPISODES = 1_000_000  # in one validation or test
+LIMITS = {"parameters": "parameters", "macs": "multiply-adds", "bytes": "bytes"}
+"""What a budget can limit: each setting is `target_` and a key here."""
 
 
 class TypedFloat(float):
@@ -76,6 +79,15 @@ def read_share(value: Any) -> float:
     return float(text) / 100 if percent else float(text)
 
 
+def read_limit(value: object) -> int | float:
+    """A limit on a size: a share, as a float, or else a count."""
+    if isinstance(value, str | float) and re.fullmatch(_SHARE, str(value).strip()):
+        return read_share(value)
+    if (count := parse_count(value)) < 1:
+        raise GrowrlError(f"{count} is not allowed. It must be greater than or equal to 1")
+    return count
+
+
 def part_of(whole: int, share: float) -> int:
     """`share` of `whole` parameters, rounded down to no less than one."""
     return max(1, int(share * whole + 1e-6))
@@ -83,6 +95,7 @@ def part_of(whole: int, share: float) -> int:
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 Share = Annotated[float, BeforeValidator(read_share)]
+Limit = Annotated[Any, BeforeValidator(read_limit)]
 
 
 def limit_of(field: FieldInfo) -> float:

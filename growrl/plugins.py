@@ -24,6 +24,7 @@ BUILT_IN = {
         "rewire": "growrl.tracking.steps.rewire:Rewire",
         "recycle": "growrl.tracking.steps.recycle:Recycle",
         "distill": "growrl.tracking.steps.distill:Distill",
+        "thin": "growrl.tracking.steps.thin:Thin",
     },
     "criterion": {
         "magnitude": "growrl.surgery.operations.criteria.magnitude:magnitude",

@@ -103,7 +103,7 @@ def _encode(node: Any, tensors: dict[str, torch.Tensor]) -> Any:
         return {"dict": [[_encode(k, tensors), _encode(v, tensors)] for k, v in node.items()]}
     name = str(len(tensors))
     if isinstance(node, np.ndarray):
-        tensors[name] = torch.from_numpy(np.require(node, requirements="CW"))
+        tensors[name] = torch.from_numpy(np.require(node, requirements=["C", "W"]))
         return {"array": name}
     if isinstance(node, torch.Tensor):
         tensors[name] = node.detach().cpu().contiguous()

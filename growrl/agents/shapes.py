@@ -1,13 +1,17 @@
 """Sizing a network to a budget. Torch is imported only to count, so that help stays quick."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from growrl.agents.names import NetworkName, Preprocessing, parse_network
+
+_COSTS = {"parameters": 1, "macs": 4, "bytes": 5}  # of a weight, on average
+_TUNED_AT = 1330  # 1% of the reference network
 
 
 def widest(size: Callable[[int], int], budget: int) -> int:
@@ -16,6 +20,22 @@ def widest(size: Callable[[int], int], budget: int) -> int:
     while size(beyond) <= budget:
         beyond *= 2
     return bisect_right(range(1, beyond), budget, key=size)
+
+
+def weights_within(limits: Mapping[str, int]) -> int:
+    """About as many weights as a thinned network has under `limits`, by the keys of `LIMITS`."""
+    return max(1, min(limit // _COSTS[key] for key, limit in limits.items()))
+
+
+def grid_shell(weights: int, places: int = 64) -> str:
+    """The network from which one of about `weights` is thinned, for a convolution with `places`.
+
+    The bottleneck lets the convolution be wide, though each channel would cost a weight a place.
+    """
+    scale = (weights / _TUNED_AT) ** (1 / 4)
+    bottleneck = max(1, round(6 * scale * min(1, 64 / places) ** 0.5))
+    units = max(2, round(48 * scale), math.ceil(2 * weights / places / bottleneck))
+    return f"conv:{max(2, round(32 * min(scale, 1) ** 2))}-{bottleneck}x{units}"
 
 
 class Sizer:
@@ -27,17 +47,30 @@ class Sizer:
         from growrl.agents.environments import dimensions, make_environment
 
         with closing(make_environment(env, preprocessing=preprocessing)) as environment:
-            self._shape, _, self._actions = dimensions(environment)
+            self._shape, self._dtype, self._actions = dimensions(environment)
         self._dueling = dueling
         self._counts: dict[str, int] = {}
 
     def parameters(self, network: Any) -> int:
+        if network not in self._counts:
+            self._counts[network] = sum(p.numel() for p in self._build(network).parameters())
+        return self._counts[network]
+
+    def counts(self, network: Any, limits: Mapping[str, int | float]) -> Mapping[str, int]:
+        """`limits`, with each share of `network` turned into a count."""
+        import numpy as np
+        import torch
+
+        from growrl.policies.budgets import Budget
+        from growrl.surgery import wrap
+
+        example = torch.from_numpy(np.zeros((1, *self._shape), self._dtype))
+        return Budget({}).of(limits, wrap(self._build(network), example)).limits
+
+    def _build(self, network: Any) -> Any:
         from growrl.agents.factory import Heads, build_network
 
-        if network not in self._counts:
-            net = build_network(network, self._shape, self._actions, 0, Heads(self._dueling))
-            self._counts[network] = sum(weight.numel() for weight in net.parameters())
-        return self._counts[network]
+        return build_network(network, self._shape, self._actions, 0, Heads(self._dueling))
 
     def fit(self, proportions: str, size: int) -> str | None:
         """The largest network of about these proportions with at most `size` parameters."""

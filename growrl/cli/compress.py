@@ -1,7 +1,7 @@
 """Shrink a trained agent to a budget, with no more reinforcement learning.
 
-Students of several shapes learn to choose as the agent does. The best on validation episodes is
-written, and only it and the original play the test episodes.
+Students learn to choose as the agent does while their weights are masked down to the budget. The
+best on validation episodes is written, and only it and the original play the test episodes.
 
   growrl compress runs/dense --target-parameters 5% --out small.safetensors
   growrl compress runs/dense --target-macs 20%,10%,5% --out students
@@ -60,6 +60,6 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for result in results:
         path = result.policy_path
-        print(f"Wrote {result.students[0].name} to {path} ({path.stat().st_size:,} bytes)")
+        print(f"Wrote {path} ({path.stat().st_size:,} bytes), from {result.students[0].name}")
     if isinstance(found, list):
         print(f"A table and a curve of them are in {arguments.out}, too.")

@@ -20,7 +20,7 @@ class CompressionResult:
 
     policy_path: Path
     teacher: Candidate
-    students: list[Candidate]  # the best of each shape, the chosen one first
+    students: list[Candidate]  # the best of each shell, the chosen one first
     teacher_test: PolicyEvaluation
     student_test: PolicyEvaluation
     teaching_frames: int

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from growrl import surgery
-from growrl.compression.students import first_layer, is_grid, is_screens
+from growrl.compression.students import is_grid, is_screens
 
 
 class Standardiser:
@@ -26,9 +26,9 @@ class Standardiser:
     def folded_into(self, student: nn.Module) -> nn.Module:
         """A copy that gives for raw states what `student` gives for standardised ones."""
         net = surgery.copy_of(student)
-        layer = first_layer(net)[1]
-        for stage in [layer, *surgery.dendrites_of(layer)] if self._needed else ():
-            weight, bias = stage.get_parameter("weight"), stage.get_parameter("bias")
+        if self._needed:
+            layer = next(m for m in net.modules() if isinstance(m, nn.Conv2d | nn.Linear))
+            weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
             along_inputs = (-1, *[1] * (weight.ndim - 2))
             weight.div_(self._spread.reshape(along_inputs))
             bias.sub_((weight * self._mean.reshape(along_inputs)).flatten(1).sum(1))

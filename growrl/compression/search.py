@@ -1,8 +1,10 @@
-"""Finding a student: teach several shapes, refine the best, and choose by validation return."""
+"""Finding a student: thin a few shells, refine the best, and choose by validation return."""
 
 import math
 import random
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,17 +17,20 @@ from growrl.agents.evaluation import Act, Evaluation, evaluate
 from growrl.agents.factory import require_memory
 from growrl.agents.fused import compile_distillation, greedy_actor
 from growrl.agents.seeds import REEVALUATION_EPISODE, EpisodeSeeds, part_seed
-from growrl.compression.budgets import Budget, Scales, describe, most_parameters
+from growrl.agents.shapes import weights_within
 from growrl.compression.scaling import Standardiser
 from growrl.compression.settings import CompressionSettings
 from growrl.compression.sources import Teacher
-from growrl.compression.students import Shape, build_student, shapes_within, smallest_student
+from growrl.compression.students import build_student, shells_for, smallest_student
+from growrl.policies.budgets import Budget
 from growrl.runs.observer import Observer
 from growrl.runs.wording import format_return
 from growrl.surgery.distillation.objective import is_masked
+from growrl.surgery.distillation.thinning import TooLargeError
 
-_REFINED = 2
-_FIRST_RATE, _REFINING_RATE = 1.6e-2, 8e-3
+_FIRST_RATE, _REFINING_RATE = 2e-2, 5e-3
+_REFINING_SHARE = 0.25  # of the steps, in each round
+_REGRET_WEIGHT = 3.0
 _VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
 # As a share of the usual gap between the best value and the mean of the others. On MinAtar that gap
 # is 0.1 to 0.2, and a temperature of about 0.1 taught best.
@@ -35,17 +40,13 @@ _CLOSE_ENOUGH = 1.3  # the search for the smallest student ends when its bounds 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A network after `round` refinements. The teacher has no shape."""
+    """A network that was thinned from the shell `name`, after `round` refinements."""
 
-    shape: Shape | None
+    name: str
     round: int
     net: nn.Module
     size: surgery.Size
     validation: Evaluation
-
-    @property
-    def name(self) -> str:
-        return str(self.shape or "teacher")
 
 
 def temperature_for(values: Tensor) -> float:
@@ -63,14 +64,13 @@ class Search:
         teacher: Teacher,
         env: Environment,
         settings: CompressionSettings,
-        scales: Scales,
         observer: Observer,
     ) -> None:
         self._teacher, self._env, self._settings = teacher, env, settings
-        self._scales, self._observer = scales, observer
+        self._observer, self._shape = observer, dimensions(env)[0]
         self._example, self._actions = torch.tensor(env.reset(seed=0)[0][None]), dimensions(env)[2]
         self._own_frames = settings.frames // 5
-        frames = settings.frames + settings.rounds * _REFINED * self._own_frames
+        frames = settings.frames + settings.rounds * self._own_frames
         # The states are held as they come, and twice as they are taught: perhaps as float32.
         each = self._example.nbytes + 2 * Standardiser(self._example)(self._example).nbytes
         require_memory(frames * each, f"frames: {frames:,} states", "Give fewer.")
@@ -78,13 +78,14 @@ class Search:
         self._stream, self._dice = EpisodeStream(env, seeds), random.Random(settings.seed)
         self.teaching_frames, self.validation_frames = 0, teacher.trial_frames
 
-    def shapes(self, budget: Budget) -> list[Shape]:
-        return shapes_within(budget, self._scales, self._example, self._actions)
+    def require(self, budget: Budget) -> None:
+        """Refuse a budget that no student can meet."""
+        budget.require(self._smallest(), "the smallest student for this environment")
 
     def meet_teacher(self) -> Candidate:
         """Validate the teacher, and gather the states that every student learns on."""
         teacher, say = self._teacher, self._observer.say
-        judged = self._validated(None, 0, teacher.net, teacher.act)
+        judged = self._validated("teacher", 0, teacher.net, teacher.act)
         own, dice = judged.validation, random.Random(self._settings.seed)
         chance = self._play(lambda _: dice.randrange(self._actions))
         fed = f" The teacher takes its observations as {teacher.layout}." if teacher.layout else ""
@@ -99,35 +100,40 @@ class Search:
         self.temperature = self._settings.temperature or temperature_for(self._taught[1])
         return judged
 
-    def students(self, shapes: list[Shape]) -> list[Candidate]:
-        """The best candidate of each shape, the best first."""
-        settings, seed, data = self._settings, self._settings.seed, [self._taught]
-        nets = {
-            s: build_student(s, self._example, self._actions, part_seed(seed, str(s)))
-            for s in shapes
-        }
-        acts: dict[Shape, Act] = {}
+    def students(self, budget: Budget) -> list[Candidate]:
+        """The best candidate of each shell, the best first."""
+        settings, data = self._settings, [self._taught]
+        seeder, nets = np.random.default_rng(settings.seed), dict[str, nn.Module]()
         seen: list[Candidate] = []
-        seeder = np.random.default_rng(seed)
-        for number in range(settings.rounds + 1):
-            if number:
-                shapes = [c.shape for c in _ranked(seen)[:_REFINED] if c.shape]
-                data += [self._gather(acts[shape], self._own_frames) for shape in shapes]
-            for shape in shapes:
-                compile_distillation(nets[shape])
-                surgery.distill(
-                    nets[shape],
-                    torch.cat([values for _, values in data]),
-                    [self._standardise(states) for states, _ in data],
-                    steps=settings.steps,
-                    learning_rate=_REFINING_RATE if number else _FIRST_RATE,
-                    temperature=self.temperature,
-                    value_weight=_VALUE_WEIGHT,
-                    seed=int(seeder.integers(2**31)),
-                )
-                net = self._standardise.folded_into(nets[shape])
-                acts[shape] = self._actor(net)
-                seen.append(self._validated(shape, number, net, acts[shape]))
+
+        def teach(name: str, net: nn.Module, number: int, **thinning: Any) -> None:
+            compile_distillation(net)
+            surgery.distill(
+                net,
+                torch.cat([values for _, values in data]),
+                [self._standardise(states) for states, _ in data],
+                steps=math.ceil(settings.steps * (_REFINING_SHARE if number else 1)),
+                learning_rate=_REFINING_RATE if number else _FIRST_RATE,
+                temperature=self.temperature,
+                value_weight=_VALUE_WEIGHT,
+                regret_weight=_REGRET_WEIGHT,
+                seed=int(seeder.integers(2**31)),
+                **thinning,
+            )
+            nets[name], folded = net, self._standardise.folded_into(net)
+            seen.append(self._validated(name, number, folded, self._actor(folded)))
+
+        weights = weights_within(budget.limits)
+        for name in dict.fromkeys(shells_for(weights, self._shape, self._actions)):
+            net = build_student(name, self._example, self._actions, part_seed(settings.seed, name))
+            with suppress(TooLargeError):
+                teach(name, net, 0, **budget.thinning(net))
+        if not seen:
+            teach(smallest_student(self._shape), self._smallest(), 0)
+        for number in range(1, settings.rounds + 1):
+            best = _ranked(seen)[0]
+            data.append(self._gather(self._actor(best.net), self._own_frames))
+            teach(best.name, nets[best.name], number)
         return _ranked(seen)
 
     def smallest(self, share: float, within: Budget) -> list[Candidate]:
@@ -136,24 +142,20 @@ class Search:
         The best of many validation returns is too high, so it is compared on new episodes.
         """
         own = self._play(self._teacher.act, first=REEVALUATION_EPISODE).mean
-        bar, least = own - (1 - share) * abs(own), smallest_student(self._example)
-        low = surgery.count_parameters(build_student(least, self._example, self._actions, 0))
-        high = most_parameters(
-            {"parameters": surgery.count_parameters(self._teacher.net), **within}
-        )
+        bar, low = own - (1 - share) * abs(own), surgery.count_parameters(self._smallest())
+        high = min([surgery.count_parameters(self._teacher.net), *within.limits.values()])
         results: list[tuple[float, list[Candidate]]] = []
         while not results or high > max(_CLOSE_ENOUGH * low, low + 1):
-            budget = {**within, "parameters": max(low, round(math.sqrt(low * high)))}
-            students = self.students(self.shapes(budget))
+            size = max(low, round(math.sqrt(low * high)))
+            budget = replace(within, limits={**within.limits, "parameters": size})
+            students = self.students(budget)
             score = self._play(self._actor(students[0].net), first=REEVALUATION_EPISODE).mean
             self._observer.say(
-                f"At {describe(budget)}, {students[0].name} scores {score:.2f} on new validation "
+                f"At {budget}, {students[0].name} scores {score:.2f} on new validation "
                 f"episodes, where {bar:.2f} is needed."
             )
             results.append((score, students))
-            low, high = (
-                (low, budget["parameters"]) if score >= bar else (budget["parameters"], high)
-            )
+            low, high = (low, size) if score >= bar else (size, high)
         if kept := [students for score, students in results if score >= bar]:
             return min(kept, key=lambda students: students[0].size.parameters)
         self._observer.notice(
@@ -161,6 +163,10 @@ class Search:
             "More --frames or --steps may help."
         )
         return max(results, key=lambda result: result[0])[1]
+
+    def _smallest(self) -> nn.Module:
+        name, seed = smallest_student(self._shape), self._settings.seed
+        return build_student(name, self._example, self._actions, part_seed(seed, name))
 
     def _actor(self, net: nn.Module) -> Act:
         return greedy_actor(net, *dimensions(self._env)[:2])
@@ -190,8 +196,8 @@ class Search:
         self.validation_frames += result.frames
         return result
 
-    def _validated(self, shape: Shape | None, number: int, net: nn.Module, act: Act) -> Candidate:
-        found = Candidate(shape, number, net, surgery.size(net), self._play(act))
+    def _validated(self, name: str, number: int, net: nn.Module, act: Act) -> Candidate:
+        found = Candidate(name, number, net, surgery.size(net), self._play(act))
         stage = f", refinement {number}" if number else ""
         score = format_return(found.validation.mean, found.validation.sem)
         self._observer.say(f"{found.name}{stage}: validation return {score}")
@@ -199,8 +205,8 @@ class Search:
 
 
 def _ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """Each shape's best candidate, the best first. Among equals the later has seen more."""
-    best: dict[Shape | None, Candidate] = {}
+    """Each shell's best candidate, the best first. Among equals the later has seen more."""
+    best: dict[str, Candidate] = {}
     for candidate in sorted(candidates, key=lambda c: (-c.validation.mean, -c.round)):
-        best.setdefault(candidate.shape, candidate)
+        best.setdefault(candidate.name, candidate)
     return list(best.values())

@@ -7,20 +7,15 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from growrl.errors import GrowrlError, SettingError
-from growrl.options import MOST_EPISODES, Count, Options, Share, parse_count, read_share
+from growrl.options import LIMITS, MOST_EPISODES, Count, Options, Share, read_limit
 
-LIMITS = {"parameters": "parameters", "macs": "multiply-adds", "bytes": "bytes"}
-"""What a budget can limit: each setting is `target_` and a key here."""
 _LARGEST, _MOST_BUDGETS = 10**11, 100
 
 
 def _read_limit(value: object) -> int | float:
-    """A share, as a float, or else a count."""
-    if re.fullmatch(r".*%|0?[.,]\d+|\d+(\.\d+)?e-\d+", str(value).strip()):
-        return read_share(value)
-    if not 0 < (count := parse_count(value)) <= _LARGEST:
+    if (limit := read_limit(value)) > _LARGEST:
         raise GrowrlError(f"{value!r:.40} is not allowed. It must be from 1 to {_LARGEST:,}")
-    return count
+    return limit
 
 
 def _read_limits(value: Any) -> tuple[int | float, ...]:
@@ -58,12 +53,12 @@ class CompressionSettings(Options):
     """A MinAtar game or a Gymnasium id (default: the one that the policy names)."""
     seed: Count = Field(default=0, ge=0, lt=2**32)
     """Fixes the students' weights, the episodes played and the validation episodes."""
-    frames: Count = Field(default=150_000, ge=10)
-    """Frames that the teacher plays. Each refined student plays a fifth as many in each round."""
-    steps: Count = Field(default=20_000, ge=1, le=1_000_000)
-    """Batches of 128 states in one distillation."""
+    frames: Count = Field(default=250_000, ge=10)
+    """Frames that the teacher plays. The best student plays a fifth as many in each round."""
+    steps: Count = Field(default=40_000, ge=1, le=1_000_000)
+    """Batches of 128 states in which a shell is thinned. A round has a quarter as many."""
     rounds: Count = Field(default=3, ge=0, le=100)
-    """Further distillations of the two best students, after each has added states of its own."""
+    """Further distillations of the best student, each after it has added states of its own."""
     temperature: float | None = Field(default=None, gt=0)
     """The teacher's values are divided by this before the softmax (default: from their gaps)."""
     validation_episodes: Count = Field(default=100, ge=2, le=MOST_EPISODES)

@@ -10,35 +10,40 @@ from growrl.kernels.structs import Floats
 from growrl.kernels.vectors import LANES, clear, exp, load, shift, store
 
 _network = Network.at
+_Numbers = NDArray[np.float32]
 
 
 @inlined
-def _cross_entropy(logits: Floats, best: int, policy: NDArray[np.float32], errors: Floats) -> None:
+def _policy_errors(
+    logits: Floats, best: int, policy: _Numbers, regrets: _Numbers, errors: Floats
+) -> None:
     """The gradient of one state's loss goes to `errors`, whose padding is left dirty."""
     highest, count = logits[best], len(policy)
     for column in range(0, count, LANES):
         store(errors, column, exp(load(logits, column) - highest))
-    total = 0.0
+    total = regret = 0.0
     for action in range(count):
         total += errors[action]
+        regret += errors[action] * regrets[action]
     share = 1 / total
     for action in range(count):
-        errors[action] = errors[action] * share - policy[action]
+        chance = errors[action] * share
+        errors[action] = chance * (1 + regrets[action] - regret * share) - policy[action]
 
 
 @entry
 def train(
     address: int,
-    data: tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]],
+    data: tuple[NDArray[np.uint8], _Numbers, _Numbers, _Numbers],
     level_weight: float,
     batches: NDArray[np.int64],
     rates: NDArray[np.float64],
 ) -> None:
     """Take a step at each of `rates`, on the states that the same row of `batches` lists.
 
-    `data` has each state's frame, its teacher's probabilities, and the target for its mean output.
+    `data` has each state's frame, its teacher's probabilities and regrets, and its mean output.
     """
-    net, (frames, policy, levels) = _network(address), data
+    net, (frames, policy, regrets, levels) = _network(address), data
     head, actions, size = net.values, net.values.units, batches.shape[1]
     for step in range(len(rates)):
         rows = batches[step]
@@ -49,11 +54,12 @@ def train(
         for sample in range(size):
             outputs = shift(head.values, sample * head.stride)
             errors = shift(head.errors, sample * head.stride)
-            _cross_entropy(outputs, best_action(head, sample), policy[rows[sample]], errors)
+            row = rows[sample]
+            _policy_errors(outputs, best_action(head, sample), policy[row], regrets[row], errors)
             pull = 0.0
             for action in range(actions):
                 pull += outputs[action]
-            pull = pull / actions - levels[rows[sample]]
+            pull = pull / actions - levels[row]
             pull *= 2 * level_weight / actions
             for action in range(actions):
                 errors[action] = (errors[action] + pull) * (1 / size)

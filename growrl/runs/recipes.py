@@ -5,10 +5,11 @@ from typing import Any
 
 from growrl.agents.atari import default_conditions
 from growrl.agents.names import environment_id, is_minatar, looks_like_atari
+from growrl.agents.shapes import Sizer
 from growrl.errors import GrowrlError, SettingError
 from growrl.options import clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings
-from growrl.runs.strategies import strategy_settings, student_schedule, twin_schedule
+from growrl.runs.strategies import RELEASE_1, strategy_settings, student_schedule, twin_schedule
 from growrl.tracking.schedule import Schedule
 
 RECIPES: dict[Recipe, dict[str, Any]] = {
@@ -141,6 +142,7 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     What depends on the budget is scaled to the frames after `start`, unless a layer sets it.
     """
     given = merge(*layers)
+    release_1 = given.pop(RELEASE_1, False)
     if "env" not in given:
         raise GrowrlError("No environment is given. Name one, as in --env breakout.")
     first = {key: given[key] for key in _READ_FIRST if key in given}
@@ -162,9 +164,15 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     for derive in (_scaled_to_frames, _scaled_to_validations):
         base = merge(base, derive(Settings(**merge(base, given)), start))
     settings = Settings(**merge(base, given))
+    if any(isinstance(limit, float) for limit in settings.schedule.targets.values()):
+        sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
+        counts = sizer.counts(settings.network, settings.schedule.targets)
+        given = merge(given, {"schedule": {f"target_{key}": counts[key] for key in counts}})
+        settings = Settings(**merge(base, given))
     if "plan" in given.get("schedule", {}):
         return settings
-    schedule = student_schedule(settings) | twin_schedule(settings)
+    schedule = student_schedule(settings, release_1=release_1)
+    schedule |= {} if release_1 else twin_schedule(settings)
     return Settings(**merge(base, {"schedule": schedule}, given))
 
 

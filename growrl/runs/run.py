@@ -28,6 +28,7 @@ from growrl.runs.observer import Observer
 from growrl.runs.results import write_results
 from growrl.runs.settings import Settings
 from growrl.runs.wording import counted, format_return
+from growrl.tracking.schedule import describe_targets
 
 _STRIDE = 100  # frames between looks at the clock and the observer
 _CHART_EVERY = 1_000
@@ -276,11 +277,11 @@ class Run:
             with parts.agent.paused():
                 best = parts.tracker.best_network()
         except GrowrlError:
-            if (target := schedule.target_parameters) is None:
+            if not schedule.targets:
                 raise
             raise StoppedError(
                 f"The run ended at frame {parts.agent.frame:,}, before any network met "
-                f"target_parameters ({target:,}), so there is no policy. Go on with: {more}"
+                f"{describe_targets(schedule)}, so there is no policy. Go on with: {more}"
             ) from None
         if parts.reevaluation.latest_wins(best, parts.net):
             best = parts.net

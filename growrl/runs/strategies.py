@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from growrl.agents.names import environment_id, is_minatar, parse_network
+from growrl.agents.shapes import grid_shell, weights_within
 from growrl.runs.settings import Recipe, Settings, Strategy
 
 PLANS: dict[Strategy, list[Any]] = {
@@ -13,9 +14,11 @@ PLANS: dict[Strategy, list[Any]] = {
     "grow-prune": ["dendrites", {"step": "prune", "repeats": 2}],
 }
 
+RELEASE_1 = "release_1_strategies"
+"""The key by which a study that release 1 began asks for the schedules that it ran then."""
+
 _TARGET = 6_600  # 5% of the reference network
 _PLACES = 64  # at which a 3x3 convolution reads a MinAtar frame
-_SURPLUS = 2.0  # the student's size, in targets, before it is thinned
 _PHASES = 6  # after the student takes over
 _STUDENT_SHARE = 0.06  # of the frames
 
@@ -38,27 +41,59 @@ def twin_schedule(settings: Settings) -> dict[str, Any]:
     return {"verdict": "twin", "lr_restart": None, "retry_lr_factor": 1.0}
 
 
-def student_schedule(settings: Settings) -> dict[str, Any]:
+def student_schedule(settings: Settings, *, release_1: bool) -> dict[str, Any]:
     """What `grow-prune` does in place of its plain plan, or nothing where this was not tuned.
 
-    The network trains whole for most of the budget and then teaches a small student. That one
-    grows dendrites if they pay, is thinned to the target in two cuts, and is taught after each.
+    The network trains whole for most of the budget and then teaches a student. That one grows
+    dendrites if they pay, is thinned to the target, and is taught again on its own states.
     """
-    start, target = parse_network(settings.network), settings.schedule.target_parameters or _TARGET
+    start, targets = parse_network(settings.network), settings.schedule.targets
+    target = weights_within(targets) if targets else _TARGET
     if not (
         (settings.strategy, settings.recipe, start.kind) == ("grow-prune", "fast", "conv")
         and is_minatar(environment_id(settings.env))
         and settings.score == "validation"
         and settings.replay
         and not (settings.dueling or settings.noisy)
-        and (start.bottleneck or start.channels) * _PLACES * start.units[0] > 2 * _SURPLUS * target
+        and (start.bottleneck or start.channels) * _PLACES * start.units[0] > 4 * target
     ):
         return {}
     validations = settings.schedule.budget or 1
     every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
+    schedule = {
+        "plan": [
+            {"step": "distill", "network": grid_shell(target), "tolerance": 1},
+            {"step": "dendrites", "layers": ["conv"], "kind": "sparse"},
+            {"step": "thin", "distill_steps": min(40_000, math.ceil(settings.frames / 75))},
+            *3 * [{"step": "distill", "distill_lr": 0.005}],
+        ],
+        **({} if targets else {"target_parameters": target}),
+        "trigger": "fixed",
+        "first": max(1, validations - (_PHASES + 1) * every),
+        "every": every,
+        "deadline": 0.99,
+        "tries": 1,
+        "lr_restart": 0.01,
+        "activation": "softsign",
+        "temperature": 0.2,
+        "distill_lr": 0.02,
+        "distill_value_weight": 0.02,
+        "distill_regret_weight": 3.0,
+        "distill_steps": min(10_000, math.ceil(settings.frames / 300)),
+        "distill_states": 2 * min(settings.replay_capacity, settings.frames, 250_000),
+    }
+    return schedule | (_student_of_release_1(target, settings.frames) if release_1 else {})
+
+
+def _student_of_release_1(target: int, frames: int) -> dict[str, Any]:
+    """A student of twice the target, which is masked by magnitude in two cuts."""
+    weights = 0.9 * 2.0 * target / _PLACES
+    bottleneck = max(1, round(math.sqrt(weights / 6)))
+    channels = min(max(round(target / 250), 6), 32)
+    network = f"conv:{channels}-{bottleneck}x{max(2, round(weights / bottleneck))}"
     return {
         "plan": [
-            {"step": "distill", "network": _student(target), "tolerance": 1},
+            {"step": "distill", "network": network, "tolerance": 1},
             {"step": "dendrites", "layers": ["conv"]},
             {"step": "sparsify", "layers": ["conv", "hidden"], "tolerance": 1},
             "distill",
@@ -66,28 +101,10 @@ def student_schedule(settings: Settings) -> dict[str, Any]:
             "distill",
             "distill",
         ],
-        "target_parameters": target,
-        "trigger": "fixed",
-        "first": max(1, validations - (_PHASES + 1) * every),
-        "every": every,
-        "deadline": 0.99,
-        "tries": 1,
         "stages": 1,
         "sparsity": 0.25,
-        "spread": "uniform",  # erk would starve the convolution, whose weights each serve 64 places
-        "lr_restart": 0.01,
-        "activation": "softsign",
-        "temperature": 0.2,
+        "spread": "uniform",
         "distill_lr": 0.014,
-        "distill_value_weight": 0.02,
-        "distill_steps": min(20_000, math.ceil(settings.frames / 50)),
-        "distill_states": 2 * min(settings.replay_capacity, settings.frames, 250_000),
+        "distill_regret_weight": 0.0,
+        "distill_steps": min(20_000, math.ceil(frames / 50)),
     }
-
-
-def _student(target: int) -> str:
-    """A convolution, a narrow bottleneck, and some six hidden units to each of its channels."""
-    weights = 0.9 * _SURPLUS * target / _PLACES
-    bottleneck = max(1, round(math.sqrt(weights / 6)))
-    channels = min(max(round(target / 250), 6), 32)
-    return f"conv:{channels}-{bottleneck}x{max(2, round(weights / bottleneck))}"

@@ -23,7 +23,8 @@ def promised_size(settings: Settings) -> int | None:
     cut = last_cut(steps)
     if steps and (cut < 0 or steps[cut].replaces or any(step.growth for step in steps[cut:])):
         return None
-    return settings.schedule.target_parameters
+    targets = settings.schedule.targets
+    return targets.get("parameters") if len(targets) == 1 else None
 
 
 def without_dendrites(design: Design, arm: Treatment, game: str, size: int) -> Treatment:

@@ -20,6 +20,7 @@ from typing import Any, Self
 from growrl.errors import DamagedFileError, GrowrlError
 from growrl.files import OwnFiles, PathLike, as_path, write_atomically
 from growrl.runs.folder import RunFolder
+from growrl.runs.strategies import RELEASE_1
 from growrl.studies.jobs import Job, agrees, slug
 from growrl.studies.records import Manifest, Result, read_record
 
@@ -100,7 +101,7 @@ class StudyFolder:
             with suppress(ValueError, AttributeError):
                 stored = json.loads(path.read_bytes())
                 if "preprocessing" not in stored.get("settings", stored):
-                    return {"preprocessing": "release-1", "schedule": {"verdict": "history"}}
+                    return {"preprocessing": "release-1", RELEASE_1: True}
         return {}
 
     def read_manifest(self) -> Manifest:

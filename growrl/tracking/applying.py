@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from growrl import surgery
+from growrl.errors import NothingToDoError
 from growrl.plugins import fault, label, running
+from growrl.policies.budgets import Budget
 from growrl.surgery.analysis.calling import example_outputs
 from growrl.surgery.analysis.layouts import tensor_shapes
 from growrl.surgery.analysis.state import autograd, borrowed, in_mode
@@ -14,8 +16,14 @@ from growrl.surgery.transaction.structure import apply_blueprint
 from growrl.tracking.steps.base import Context, Step
 
 
-def apply_step(state: surgery.TrainState, step: Step, context: Context) -> surgery.Change:
-    """The operations that the step calls, and its own changes, count as one."""
+def apply_step(
+    state: surgery.TrainState, step: Step, context: Context, budget: Budget | None = None
+) -> surgery.Change:
+    """The operations that the step calls, and its own changes, count as one.
+
+    The network ends within `budget`: the binding cut goes on until it does, and any other step
+    that would leave it is skipped.
+    """
     net, kind = state.net, type(step)
 
     def work(edit: Edit) -> None:
@@ -35,6 +43,10 @@ def apply_step(state: surgery.TrainState, step: Step, context: Context) -> surge
                 apply_blueprint(net, structure)
                 if tensor_shapes(net) != shapes:
                     raise fault("step", kind, "made a change that no rollback could undo")
+        if budget and context.target_parameters:
+            budget.enforce(net, context.seed)
+        elif budget and not budget.fits(net):
+            raise NothingToDoError(f"there is no room under the target of {budget}")
         edit.layers = edit.layers or [""]
         edit.details = {key: value for part in edit.parts for key, value in part.details.items()}
         if len(edit.parts) > 1:

@@ -54,19 +54,13 @@ class BestNetworks:
         record = Record(smoothed.mean, validation, size, surgery.capture(net))
         return replace(records, **dict.fromkeys(won, record))
 
-    def after_keeping(self, parameters: int, target: int | None) -> "BestNetworks":
+    def after_keeping(self, parameters: int, has_target: bool) -> "BestNetworks":
         """The trial's structure stays. An older network competes on only if it is as small."""
         old = self.kept
         rivals = [self.trial] if self.trial else []
-        if old and (old.parameters == parameters or (target and old.parameters < parameters)):
+        if old and (old.parameters == parameters or (has_target and old.parameters < parameters)):
             rivals.append(old)
         return replace(self, kept=max(rivals, key=lambda r: r.merit, default=None), trial=None)
-
-    def best(self, target: int | None) -> Record | None:
-        """A network on trial counts only if it meets a target that the kept one misses."""
-        if target is None:
-            return self.kept
-        return next((r for r in (self.kept, self.trial) if r and r.parameters <= target), None)
 
     def inherited(self) -> "BestNetworks":
         """For a run that branches off: all are from before its first validation."""

@@ -11,10 +11,11 @@ from torch import nn
 
 from growrl import surgery
 from growrl.errors import NothingToDoError
+from growrl.policies.budgets import Budget
 from growrl.surgery.analysis.state import remember_tables
 from growrl.surgery.operations.placement import NoRoomError
 from growrl.tracking.applying import apply_step
-from growrl.tracking.best_networks import BestNetworks
+from growrl.tracking.best_networks import BestNetworks, Record
 from growrl.tracking.rates import LearningRates
 from growrl.tracking.schedule import Schedule
 from growrl.tracking.steps.base import Context, Step
@@ -37,6 +38,7 @@ class PlanExecutor:
         self.best = BestNetworks()
         self.twin: Twin | None = None
         self._schedule, self._supplies, self._seed = schedule, supplies, seed
+        self.budget = Budget(schedule.targets)
         self._applied = 0
         self._snapshot: dict[str, Any] | None = None
         self._route: tuple[int, int] | None = None
@@ -58,6 +60,17 @@ class PlanExecutor:
     def parameters(self) -> int:
         return surgery.count_parameters(self.net)
 
+    def meets_target(self, record: Record | None = None) -> bool:
+        """Whether the network does, as it is or as it was at `record`."""
+        if record and self.budget.limits.keys() <= {"parameters"}:
+            return record.parameters <= self.budget.limits.get("parameters", record.parameters)
+        return self.budget.fits(surgery.copy_of(self.net, record.network) if record else self.net)
+
+    def best_record(self) -> Record | None:
+        """A network on trial counts only if it meets a target that the kept one misses."""
+        rivals = self.best.kept, self.best.trial if self.budget else None
+        return next((record for record in rivals if record and self.meets_target(record)), None)
+
     def begin(self, *, twin: bool) -> None:
         """Make what `roll_back` returns to: a snapshot, or a twin that learns on."""
         teacher, referee = self.best.teacher, self._supplies.referee
@@ -73,14 +86,16 @@ class PlanExecutor:
         self.twin = Twin(self.state, self.rates) if twin else None
         self._snapshot = None if twin else _snapshot_of(self)
 
-    def apply(self, step: Step, context: Context) -> tuple[str, dict[str, Any]]:
+    def apply(
+        self, step: Step, context: Context, past_target: bool = False
+    ) -> tuple[str, dict[str, Any]]:
         """Say what changed, and give the details; or raise `NothingToDoError`."""
         lower = step.retry_lr_factor**context.failures
         # A rate that carries on must be lowered once a try, not once a stage.
         later = step.lr_restart is None and context.stage > 1
         self._lr = (step.lr_restart, 1.0 if later else lower)
         try:
-            change = self._restructure(step, context)
+            change = self._restructure(step, context, past_target)
         except NoRoomError as error:
             if error.limit == context.max_parameters != self._schedule.max_parameters:
                 raise NoRoomError(error.needed, error.limit, "target_parameters") from None
@@ -98,7 +113,7 @@ class PlanExecutor:
             self._restructure(self._schedule.settings(step), Context())
             self.rates.restart(None)
 
-    def _restructure(self, step: Step, given: Context) -> surgery.Change:
+    def _restructure(self, step: Step, given: Context, past_target: bool = False) -> surgery.Change:
         def stage_size(final: Callable[[], int]) -> int:
             """On a cubic curve: fast at first, gently at the end."""
             start, end = self._route = self._route or (self.parameters(), final())
@@ -108,7 +123,13 @@ class PlanExecutor:
         seed = int(np.random.SeedSequence([self._seed, self._applied]).generate_state(1)[0])
         context = self._supplies.context(self.net, given, seed)
         context = replace(context, teacher=self._teacher, stage_size=stage_size)
-        return apply_step(self.state, step, context)
+        # A number of parameters is met by `target_parameters` and `max_parameters` alone.
+        budget = self.budget if self.budget.limits.keys() - {"parameters"} else None
+        if budget and given.target_parameters:
+            context, binds = replace(context, budget=budget), given.stage == given.stages
+        else:
+            binds = past_target
+        return apply_step(self.state, step, context, budget if binds else None)
 
     def _teacher(self) -> nn.Module:
         return surgery.copy_of(self.net, self.best.teacher.network if self.best.teacher else None)
@@ -121,7 +142,7 @@ class PlanExecutor:
         self.rates.restart(share, 1.0 if share is None else factor)
 
     def keep(self) -> None:
-        self.best = self.best.after_keeping(self.parameters(), self._schedule.target_parameters)
+        self.best = self.best.after_keeping(self.parameters(), bool(self.budget))
         self._snapshot = self._route = self.twin = None
 
     def roll_back(self) -> None:

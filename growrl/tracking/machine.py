@@ -89,7 +89,7 @@ class PhaseMachine:
             if state.attempt:
                 if state.stage == "growth":
                     self.executor.release()
-                unfinished = state.attempt.binding and self._over_target()
+                unfinished = state.attempt.binding and not self.executor.meets_target()
                 self._close(Verdict(True, "kept unjudged, as the network was resized by hand"))
                 state.task -= unfinished
             state.history, state.since, state.ready = History(), state.validation, False
@@ -146,7 +146,7 @@ class PhaseMachine:
     def _start(self, cause: str) -> None:
         """Begin the task, or the first after it that has something to do and is due."""
         state, task = self.state, self._task
-        binding = task.binding and self._over_target()
+        binding = task.binding and not self.executor.meets_target()
         state.ready = False
         kind: Kind = "restructure"
         details: dict[str, Any] = {}
@@ -156,7 +156,7 @@ class PhaseMachine:
             stages, interval = self._clock.stages(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
             self.executor.begin(twin=task.step.verdict == "twin" and not binding)
-            done, details = self.executor.apply(task.step, self._context(1))
+            done, details = self._apply(1)
         except NotYetError as skip_reason:
             kind, done = "skip", _clause(skip_reason)
         except NothingToDoError as skip_reason:
@@ -171,18 +171,20 @@ class PhaseMachine:
         tries = f" (try {state.failures + 1} of {task.step.tries})" if state.failures else ""
         self._applied(1, f"{cause}; {done}{tries}", details, kind)
 
-    def _context(self, stage: int) -> Context:
+    def _apply(self, stage: int) -> tuple[str, dict[str, Any]]:
         state, schedule = self.state, self.schedule
         assert state.attempt
         past_target = self._binding is not None and state.task > self._binding
         limits = [schedule.max_parameters, schedule.target_parameters if past_target else None]
-        return Context(
+        target = schedule.target_parameters or self.executor.parameters()
+        context = Context(
             stage=stage,
             stages=state.attempt.stages,
             failures=state.failures,
-            target_parameters=schedule.target_parameters if state.attempt.binding else None,
+            target_parameters=target if state.attempt.binding else None,
             max_parameters=min(filter(None, limits), default=None),
         )
+        return self.executor.apply(self._task.step, context, past_target)
 
     def _next_stage(self, *, at_once: bool) -> None:
         state, attempt = self.state, self.state.attempt
@@ -190,7 +192,7 @@ class PhaseMachine:
         if at_once or state.validation - state.since >= attempt.interval:
             stage = attempt.stages if at_once else attempt.stage + 1
             try:
-                self._applied(stage, *self.executor.apply(self._task.step, self._context(stage)))
+                self._applied(stage, *self._apply(stage))
             except NothingToDoError as skip_reason:
                 self._applied(stage, _clause(skip_reason), {}, "skip")
 
@@ -284,10 +286,6 @@ class PhaseMachine:
         elif not self._clock.can_retry():
             self._record("skip", "the budget leaves no time for another try")
             self._next_task()
-
-    def _over_target(self) -> bool:
-        target = self.schedule.target_parameters
-        return target is not None and self.executor.parameters() > target
 
     def _go_to_target(self) -> None:
         state = self.state

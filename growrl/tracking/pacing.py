@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
 def deadline(schedule: Schedule) -> int | None:
     """The validation by which the target is met."""
-    if schedule.budget is None or schedule.target_parameters is None:
+    if schedule.budget is None or not schedule.targets:
         return None
     return max(1, math.floor(schedule.deadline * schedule.budget + 1e-9))
 

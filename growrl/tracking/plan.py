@@ -28,7 +28,7 @@ class Task:
     sequel: Step | None = None
     """A step that completes this cut, such as a distillation."""
     binding: bool = False
-    """It is the cut to `target_parameters`."""
+    """It is the cut to the schedule's targets."""
 
     @property
     def name(self) -> str:
@@ -54,13 +54,13 @@ class Task:
 
 
 def make_tasks(
-    schedule: Schedule, size_after: Callable[[Step], int], upkeep: Sequence[Step] = ()
+    schedule: Schedule, fits_after: Callable[[Step], bool], upkeep: Sequence[Step] = ()
 ) -> tuple[Task, ...]:
-    """`size_after` gives the parameters that a step leaves if it replaces the network.
+    """`fits_after` says whether a step that replaces the network leaves it within the targets.
 
     `upkeep` has the steps outside the plan, which take the schedule's settings too.
     """
-    steps, binding = _with_binding_cut(schedule, size_after)
+    steps, binding = _with_binding_cut(schedule, fits_after)
     tasks: list[Task] = []
     for index, given in enumerate(steps):
         step, last = schedule.settings(given), tasks[-1] if tasks else None
@@ -87,13 +87,13 @@ def last_cut(steps: Sequence[Step]) -> int:
 
 
 def _with_binding_cut(
-    schedule: Schedule, size_after: Callable[[Step], int]
+    schedule: Schedule, fits_after: Callable[[Step], bool]
 ) -> tuple[list[Step], int | None]:
     """The steps and the place of the one that meets the target, added if the plan has none."""
-    steps, target, cut = list(schedule.plan), schedule.target_parameters, last_cut(schedule.plan)
-    if target is None:
+    steps, cut = list(schedule.plan), last_cut(schedule.plan)
+    if not schedule.targets:
         return steps, None
-    if cut >= 0 and (steps[cut].cuts or size_after(schedule.settings(steps[cut])) <= target):
+    if cut >= 0 and (steps[cut].cuts or fits_after(schedule.settings(steps[cut]))):
         return steps, cut
     place = len(steps) - bool(steps and steps[-1].completes_cut)
     steps.insert(place, Prune())

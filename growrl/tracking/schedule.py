@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, create_model
 
 from growrl.errors import GrowrlError, UnusedSettingWarning
-from growrl.options import Count, clean_keys
+from growrl.options import LIMITS, Count, Limit, clean_keys
 from growrl.plugins import BUILT_IN, choices, find, label, name_of
 from growrl.tracking.steps.base import Step, split_names
 from growrl.tracking.steps.settings import StepSettings, is_shared
@@ -79,10 +79,14 @@ class Schedule(StepDefaults):
 
     max_parameters: Count | None = Field(default=None, ge=1)
     """Growth never takes the network past this size."""
-    target_parameters: Count | None = Field(default=None, ge=1)
-    """A binding size: the plan's last cut goes down to it and is never rolled back."""
+    target_parameters: Limit | None = None
+    """A binding size, or a share of the starting one (5%). The plan's last cut goes down to it."""
+    target_macs: Limit | None = None
+    """The same, for the multiply-adds of one action."""
+    target_bytes: Limit | None = None
+    """The same, for the policy's float32 file."""
     deadline: float = Field(default=0.7, gt=0, le=1)
-    """The share of `budget` by which `target_parameters` is met, by force if need be."""
+    """The share of `budget` by which the targets are met, by force if need be."""
     budget: Count | None = Field(default=None, ge=1)
     """Validations in the whole run. With it, phases are cut short so that the plan fits."""
 
@@ -90,7 +94,16 @@ class Schedule(StepDefaults):
         # Type checkers would otherwise refuse the short forms, such as a list of names for `plan`.
         def __init__(self, /, **values: Any) -> None: ...
 
+    @property
+    def targets(self) -> dict[str, Any]:
+        """The targets that are set, by their keys in `LIMITS`."""
+        return {key: given for key in LIMITS if (given := getattr(self, f"target_{key}"))}
+
     def settings(self, step: Step) -> Step:
         """`step` with every setting filled in from this schedule, where it has none of its own."""
         inherited = type(step).model_fields.keys() - step.overrides
         return step.model_copy(update={key: getattr(self, key) for key in inherited})
+
+
+def describe_targets(schedule: Schedule) -> str:
+    return " and ".join(f"target_{key} ({count:,})" for key, count in schedule.targets.items())

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
 from growrl.plugins import label, running
-from growrl.surgery import count_parameters
+from growrl.policies.budgets import Budget
+from growrl.surgery import copy_of
 from growrl.surgery.analysis.calling import draw, loss_on, placement, run_on, stream
 from growrl.surgery.analysis.state import forked_generators, observing, seeded
 from growrl.tracking.plan import Task, make_tasks
@@ -77,12 +78,14 @@ class Supplies:
                 checked = step.check(net, self.context(net, given, 0))
             return net if checked is None else checked
 
-        tasks = make_tasks(schedule, lambda step: count_parameters(check(step, net)), self.upkeep)
-        later, target = net, schedule.target_parameters
+        budget, later = Budget(schedule.targets), net
+        tasks = make_tasks(schedule, lambda step: budget.fits(check(step, net)), self.upkeep)
         for task in tasks:
-            binds = task.binding and count_parameters(later) > (target or 0)
+            binds = task.binding and not budget.fits(later)
             for step in task.steps:
-                later = check(step, later, target if binds else None)
+                later = check(step, later, schedule.target_parameters if binds else None)
+            if binds and budget.limits.keys() - {"parameters"}:
+                budget.enforce(copy_of(later))
         return tasks
 
     def try_out(self, net: nn.Module) -> None:

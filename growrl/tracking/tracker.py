@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from growrl import storage, surgery
 from growrl.errors import GrowrlError
+from growrl.policies.budgets import Budget
 from growrl.surgery.analysis.state import wrapping_of
 from growrl.surgery.transaction.freezer import holds_of
 from growrl.surgery.transaction.moments import OptimizerFactory
@@ -20,7 +21,7 @@ from growrl.tracking.executor import PlanExecutor
 from growrl.tracking.machine import PhaseMachine
 from growrl.tracking.progress import Progress
 from growrl.tracking.rates import LearningRates, SchedulerFactory
-from growrl.tracking.schedule import Schedule
+from growrl.tracking.schedule import Schedule, describe_targets
 from growrl.tracking.scores import Score, read_lead, read_score
 from growrl.tracking.steps.base import Step
 from growrl.tracking.supplies import Referee, Supplies
@@ -76,6 +77,8 @@ class Tracker:
     ) -> None:
         wrapping_of(net)
         _check_arguments(schedule, seed)
+        counts = Budget({}).of(schedule.targets, net).limits
+        schedule = schedule.model_copy(update={f"target_{key}": counts[key] for key in counts})
         supplies = Supplies(batches, loss, student, on_decision, _referee, _upkeep)
         tasks, rates = supplies.checked_tasks(net, schedule), LearningRates(optimizer, scheduler)
         seed = torch.initial_seed() if seed is None else int(seed)
@@ -145,7 +148,7 @@ class Tracker:
     @property
     def best(self) -> Best | None:
         """What `best_network` would return; None if that network has not been validated."""
-        record = self._executor.best.best(self.schedule.target_parameters)
+        record = self._executor.best_record()
         if record is None:
             return None
         return Best(record.validation, oriented(record.merit, self.schedule), record.parameters)
@@ -201,13 +204,13 @@ class Tracker:
     def best_network(self) -> nn.Module:
         """An untracked copy of the best-validated network of the structure that was last kept.
 
-        With `target_parameters` it meets the target; if no network has yet, this is an error.
+        It meets the schedule's targets; if no network has yet, this is an error.
         """
-        target, size = self.schedule.target_parameters, self._executor.parameters()
-        record = self._executor.best.best(target)
-        if record is None and target is not None and size > target:
+        record, size = self._executor.best_record(), self._executor.parameters()
+        if record is None and not self._executor.meets_target():
             raise GrowrlError(
-                f"No network has met target_parameters ({target:,}) yet; this one has {size:,}. "
+                f"No network has met {describe_targets(self.schedule)} yet; this one has {size:,} "
+                "parameters. "
                 "Train on, or give the schedule a `budget` so that the cut is made in time."
             )
         if record and record.parameters > size:
@@ -313,7 +316,7 @@ def _check_arguments(schedule: Schedule, seed: int | None) -> None:
         raise GrowrlError(f"schedule must be a growrl.Schedule(plan=[...]), not {schedule!r:.60}.")
     if seed is not None and (not hasattr(seed, "__index__") or seed < 0):
         raise GrowrlError(f"seed must be a whole number from 0 up, not {seed!r}.")
-    waits_for_deadline = "deadline" in schedule.model_fields_set and schedule.target_parameters
+    waits_for_deadline = "deadline" in schedule.model_fields_set and schedule.targets
     if waits_for_deadline and schedule.budget is None:
         warnings.warn(
             "deadline is a share of `budget`, which is not set, so it has no effect. "

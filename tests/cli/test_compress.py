@@ -10,8 +10,6 @@ from growrl.agents.episodes import EpisodeStream, gather
 from growrl.agents.factory import build_network
 from growrl.agents.seeds import EpisodeSeeds
 from growrl.cli import main
-from growrl.compression.budgets import Scales
-from growrl.compression.students import build_student, shapes_within
 from growrl.runs.scoring import evaluate
 
 QUICK = ["--frames", "1500", "--rounds", "1", "--validation-episodes", "4"]
@@ -35,22 +33,6 @@ def teacher_file(path, env_name, network):
     return str(path)
 
 
-@pytest.mark.parametrize(
-    ("observation", "dtype", "budget"),
-    [
-        ((10, 10, 4), bool, 2651),
-        ((10, 10, 10), bool, 6671),
-        ((4,), float, 100),
-        ((4, 80, 80), float, 50_000),
-    ],
-)
-def test_every_shape_nearly_fills_the_budget(observation, dtype, budget):
-    example = torch.zeros(1, *observation, dtype=dtype)
-    shapes = shapes_within({"parameters": budget}, Scales({}, ()), example, 6)
-    sizes = [growrl.size(build_student(shape, example, 6, 0)).parameters for shape in shapes]
-    assert len(sizes) >= 2 and 0.85 * budget < min(sizes) <= max(sizes) <= budget
-
-
 def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
     source, out = (
         teacher_file(tmp_path / "t.safetensors", "CartPole-v1", "mlp:64"),
@@ -59,7 +41,7 @@ def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
     words = ["compress", source, "--target-parameters", "100", "--out", str(out), "--steps", "800"]
     assert main([*words, *QUICK]) == 0
     printed = capsys.readouterr().out
-    assert "Played 2,100 frames for teaching" in printed and "+ 1 dendrites" in printed
+    assert "Played 1,800 frames for teaching" in printed and "refinement 1" in printed
 
     teacher, student = map(growrl.runtime.load_policy, (source, out))
     stream = EpisodeStream(make_environment("CartPole-v1", 30), EpisodeSeeds(9, "test"))
@@ -78,8 +60,8 @@ def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("env", "network", "budget", "shapes"),
     [
-        ("breakout", "conv:8x32", 2000, ["conv:2x", "-2x", "+ 3 dendrites"]),
-        ("PongNoFrameskip-v4", "atari:8-8-8x16", 3000, ["pixels:3-4-4x"]),
+        ("breakout", "conv:8x32", 2000, ["conv:32-7x53", "conv:23-5x40"]),
+        ("PongNoFrameskip-v4", "atari:8-8-8x16", 3000, ["pixels:14-14-14x28"]),
     ],
 )
 def test_images_get_convolutional_students(tmp_path, capsys, env, network, budget, shapes):
@@ -88,7 +70,7 @@ def test_images_get_convolutional_students(tmp_path, capsys, env, network, budge
     assert main(["compress", source, "-o", str(out), *words]) == 0
     printed = capsys.readouterr().out
     assert all(shape in printed for shape in shapes)
-    assert growrl.runtime.load_policy(out).parameters <= budget
+    assert 0.95 * budget < growrl.runtime.load_policy(out).parameters <= budget
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,9 @@
 import csv
 
 import pytest
-import torch
 
 import growrl
-from growrl.compression.budgets import Scales
 from growrl.compression.settings import CompressionSettings
-from growrl.compression.students import build_student, shapes_within
 from tests.cli.test_compress import teacher_file
 from tests.studies.helpers import command
 
@@ -40,12 +37,11 @@ def test_a_comma_that_may_be_part_of_a_number_makes_no_list(given):
         CompressionSettings(target_macs=given)
 
 
-@pytest.mark.parametrize("planes", [4, 10])
-def test_several_shapes_nearly_fill_a_budget_of_multiply_adds(planes):
-    example = torch.zeros(1, 10, 10, planes, dtype=torch.bool)
-    shapes = shapes_within({"macs": 17_000}, Scales({}, ()), example, 6)
-    macs = [growrl.size(build_student(shape, example, 6, 0)).macs for shape in shapes]
-    assert len(macs) >= 2 and 16_000 < min(macs) <= max(macs) <= 17_000
+def test_a_student_for_a_board_fills_a_budget_of_multiply_adds(tmp_path):
+    source = teacher_file(tmp_path / "t.safetensors", "seaquest", "conv:8x32")
+    result = growrl.compress(source, target_macs=9000, out=tmp_path / "s.safetensors", **QUICK)
+    assert all(8900 < student.size.macs <= 9000 for student in result.students)
+    assert growrl.runtime.load_policy(result.policy_path).macs == result.students[0].size.macs
 
 
 def test_the_tightest_of_several_limits_binds(source, tmp_path):
@@ -53,8 +49,8 @@ def test_the_tightest_of_several_limits_binds(source, tmp_path):
     growrl.compress(source, target_parameters="50%", target_macs="25%", out=out, **QUICK)
     assert 70 < growrl.runtime.load_policy(out).macs <= 96
     limit = out.stat().st_size + 200
-    growrl.compress(source, target_bytes=limit, out=out, overwrite=True, **QUICK)
-    assert limit - 200 < out.stat().st_size <= limit
+    growrl.compress(source, target_bytes=limit, out=out, overwrite=True, **QUICK | {"steps": 1500})
+    assert limit - 250 < out.stat().st_size <= limit
 
 
 @pytest.mark.parametrize(

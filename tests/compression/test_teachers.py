@@ -16,7 +16,7 @@ from growrl.compression.scaling import Standardiser
 from growrl.compression.search import temperature_for
 from growrl.compression.settings import CompressionSettings
 from growrl.compression.sources import read_teacher
-from growrl.compression.students import Shape, build_student
+from growrl.compression.students import build_student
 
 QUICK = {"frames": 300, "steps": 2, "rounds": 0, "validation_episodes": 10}
 HERE = "tests.compression.test_teachers"
@@ -246,7 +246,7 @@ def test_the_teacher_s_return_comes_first_with_a_warning_if_it_is_poor(
 @pytest.mark.parametrize("network, shape", [("mlp:3", (2, 2)), ("conv:2x3", (4, 4, 3))])
 def test_a_student_of_standardised_states_is_made_to_take_raw_ones(network, shape):
     states = (torch.rand(50, *shape) * torch.arange(shape[-1]) * 100 + 20).to(torch.uint8)
-    student, standardise = build_student(Shape(network, 2), states[:1], 2, 0), Standardiser(states)
+    student, standardise = build_student(network, states[:1], 2, 0), Standardiser(states)
     assert standardise(states).mean().abs() < 1e-5 < 0.5 < standardise(states).std() < 1
     folded = standardise.folded_into(student)
     torch.testing.assert_close(folded(states), student(standardise(states)))

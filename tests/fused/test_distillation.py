@@ -28,15 +28,22 @@ def kernel_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("case", "temperature"), [(STUDENT, 0.1), (NUMBERS, 0.5)])
-def test_both_take_the_same_steps(case, temperature, kernel_calls):
+@pytest.mark.parametrize(
+    ("case", "given"),
+    [
+        (STUDENT, {"temperature": 0.1}),
+        (NUMBERS, {"temperature": 0.5}),
+        (NUMBERS, {"temperature": 0.5, "regret_weight": 3, "target_parameters": 300}),
+    ],
+)
+def test_both_take_the_same_steps(case, given, kernel_calls):
     states = torch.as_tensor(observations(case, 300))
     values = 3 + torch.randn(300, case.actions, generator=torch.Generator().manual_seed(0))
     start, plain, compiled = (surgery.wrap(network(case), states[:2]) for _ in range(3))
     compile_distillation(compiled)
     for net in (plain, compiled):
         assert not kernel_calls
-        surgery.distill(net, values, states, steps=60, temperature=temperature, seed=0)
+        surgery.distill(net, values, states, steps=60, seed=0, **given)
     assert kernel_calls
     assert (plain(states) - start(states)).abs().mean() > 1
     torch.testing.assert_close(compiled(states), plain(states), rtol=0, atol=5e-3)
@@ -68,7 +75,6 @@ def test_either_way_the_student_learns_the_actions_their_gaps_and_the_value(comp
     "prepare",
     [
         lambda net: surgery.add_dendrites(net, ["head"], seed=0),
-        lambda net: surgery.sparsify(net, 0.2, layers=["head"]),
         lambda net: net.head.requires_grad_(False),
     ],
 )

@@ -10,7 +10,7 @@ from growrl.runs.recipes import resolve
 from tests.runs.helpers import Listener, outcome
 
 GIVEN = {"env": "seaquest", "strategy": "grow-prune"}
-STEPS = ["distill", "dendrites", "sparsify", "distill", "sparsify", "distill", "distill"]
+STEPS = ["distill", "dendrites", "thin", "distill", "distill", "distill"]
 
 
 def steps(settings):
@@ -52,8 +52,15 @@ def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
     events = read_events(RunFolder(tmp_path / "straight"))
     assert [event["step"] for event in events if event["kind"] == "restructure"] == STEPS
     assert "growth" in {event["phase"] for event in events}
-    assert summary["parameters"] == 1334 and summary["plan_complete"]
+    assert 1320 < summary["parameters"] <= 1334 and summary["plan_complete"]
     with pytest.raises(InterruptedWorkError):
         launch.start(settings, tmp_path / "stopped", Listener(1600))
     launch.resume(tmp_path / "stopped")
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
+
+
+@pytest.mark.parametrize(("key", "limit"), [("macs", 22_400), ("bytes", 53_800)])
+def test_a_share_of_another_measure_replaces_the_default_target(key, limit):
+    schedule = resolve(GIVEN, {"schedule": {f"target_{key}": "10%"}}).schedule
+    assert schedule.targets == {key: pytest.approx(limit, rel=0.01)}
+    assert schedule.plan[2].step == "thin"

@@ -24,7 +24,10 @@ class Sized:
         assert self.saved is None
         self.saved = self.size
 
-    def apply(self, step, context):
+    def meets_target(self):
+        return self.parameters() <= (self.target or self.parameters())
+
+    def apply(self, step, context, past_target=False):
         if step.growth:
             if context.max_parameters is not None and self.size + 100 > context.max_parameters:
                 raise NothingToDoError("no room")
@@ -49,7 +52,10 @@ class Sized:
 
 def machine_for(**settings):
     schedule = Schedule(**settings)
-    return PhaseMachine(schedule, make_tasks(schedule, lambda step: int(step.network)), Sized())
+    sized = Sized()
+    sized.target = schedule.target_parameters
+    tasks = make_tasks(schedule, lambda step: int(step.network) <= sized.target)
+    return PhaseMachine(schedule, tasks, sized)
 
 
 def play(machine, scores, force=()):

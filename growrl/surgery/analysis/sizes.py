@@ -36,6 +36,12 @@ def count_masked(stage: nn.Module) -> int:
     return 0 if mask is None else mask.numel() - int(mask.count_nonzero())
 
 
+def count_multiplied(layer: nn.Module) -> int:
+    """The weights, gates and links of a layer. Each is used once at each place of its output."""
+    used = [p for name, p in layer.named_parameters() if p.ndim > 1 or name.endswith(".gate")]
+    return sum(map(Tensor.numel, used)) - sum(map(count_masked, layer.modules()))
+
+
 def macs_by_layer(net: nn.Module) -> dict[str, int]:
     """Each layer's multiply-adds for one input, counted on the example."""
     layers, totals = named_layers(net), Counter[nn.Module]()
@@ -58,10 +64,7 @@ def _batch_size(first_input: Tensor, outputs: Sequence[Tensor]) -> int:
 def _macs(layer: nn.Module, output: Tensor) -> int:
     known = layout_of(layer) or has_loose_dendrites(layer)
     if known and isinstance(layer, Host) and hasattr(layer, "weight"):
-        # Each weight, gate and link is used once at each place of the output.
-        used = [p for name, p in layer.named_parameters() if p.ndim > 1 or name.endswith(".gate")]
-        weights = sum(map(Tensor.numel, used)) - sum(map(count_masked, layer.modules()))
-        return weights * (output.numel() // len(layer.weight))
+        return count_multiplied(layer) * (output.numel() // len(layer.weight))
     matrices = [p for p in layer.parameters() if p.ndim > 1]
     if not matrices or isinstance(
         layer, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm

@@ -10,7 +10,8 @@ from growrl.errors import GrowrlError
 from growrl.surgery.analysis.calling import placement
 from growrl.surgery.analysis.state import autograd, in_mode, recurrent_backward, wrapping_of
 from growrl.surgery.distillation.data import CHUNK, float_outputs, outputs_on, rows_of
-from growrl.surgery.distillation.objective import DistillConfig, Objective, is_masked
+from growrl.surgery.distillation.objective import DistillConfig, Losses, Objective, is_masked
+from growrl.surgery.distillation.thinning import Thinning
 from growrl.surgery.distillation.value_scale import Heads
 
 _SAMPLE = 4096
@@ -46,10 +47,11 @@ class Distiller:
             raise GrowrlError("The teacher gives values that are not finite. Use another teacher.")
         # Without action values, every output is regressed and the objective goes unused.
         values = self._targets.get(self._q, targets[0].new_zeros(self._states, 1))
-        self._objective = Objective(values, config.temperature)
-        self._heads = Heads(net, values.shape[1] if self._q >= 0 else None)
+        self._objective = Objective(values, config.temperature, config.regret_weight)
+        self._actions = values.shape[1] if self._q >= 0 else None
+        self._heads = Heads(net, self._actions)
 
-    def train(self, generator: torch.Generator) -> dict[str, float]:
+    def train(self, generator: torch.Generator, thinning: Thinning | None) -> dict[str, float]:
         """Returns, on states that it learned, the share of equal actions and the value's error."""
         net, config, objective = self._net, self._config, self._objective
         if not any(parameter.requires_grad for parameter in net.parameters()):
@@ -62,14 +64,13 @@ class Distiller:
             )
             # A value far from the teacher's would swamp the first steps.
             self._fit_value(few, bias_only=True)
-        compiled = wrapping_of(net).compiled_descent
-        plain = torch.is_tensor(self._inputs) and list(self._targets) == [self._q]
-        if not (compiled and plain and compiled(net, self._inputs, objective, config, generator)):
-            self._descend(generator)
-        if not all(parameter.isfinite().all() for parameter in net.parameters()):
-            raise GrowrlError(
-                f"Distillation diverged. Try a learning_rate below {config.learning_rate:g}."
-            )
+        stretches = thinning.stretches(config.steps) if thinning else [slice(None)]
+        rates = config.rates()
+        for number, steps in enumerate(stretches, 1):
+            losses = self._learn(rates[steps], generator)
+            if thinning and number < len(stretches):
+                thinning.cut(losses, number / (len(stretches) - 1))
+                self._heads = Heads(net, self._actions)
         if self._q < 0:
             return {}
         self._fit_value(sample, bias_only=False)
@@ -80,8 +81,23 @@ class Distiller:
             "value_error": float((own.amax(1) - target.amax(1)).square().mean().sqrt()),
         }
 
-    def _descend(self, generator: torch.Generator) -> None:
-        net, config, step = self._net, self._config, self._heads.optimizer_step(self._objective)
+    def _learn(self, rates: list[float], generator: torch.Generator) -> Losses:
+        """Take a step at each of `rates`, with a fresh optimizer."""
+        net, config, losses = self._net, self._config, None
+        compiled = wrapping_of(net).compiled_descent
+        if rates and compiled and torch.is_tensor(self._inputs) and [*self._targets] == [self._q]:
+            losses = compiled(net, self._inputs, self._objective, config, rates, generator)
+        if losses is None:
+            losses = self._descend(rates, generator)
+        if not all(parameter.isfinite().all() for parameter in net.parameters()):
+            raise GrowrlError(
+                f"Distillation diverged. Try a learning_rate below {config.learning_rate:g}."
+            )
+        return losses
+
+    def _descend(self, rates: list[float], generator: torch.Generator) -> Losses:
+        net, config = self._net, self._config
+        step, losses = self._heads.adam(self._objective)
         # Adam moves what serves the value alone at full speed, however small its weight.
         value_weight = max(config.value_weight, _LEAST_VALUE_WEIGHT)
         legal = {i: ~is_masked(t) for i, t in self._targets.items() if i != self._q}
@@ -93,7 +109,7 @@ class Distiller:
             for module in resting:
                 module.training = False
             stack.enter_context(recurrent_backward(net))
-            for rate in config.rates():
+            for rate in rates:
                 rows = torch.randint(self._states, (config.batch_size,), generator=generator)
                 rows = rows.to(self._objective.policy.device)
                 outputs, terms = float_outputs(net, net, rows_of(self._inputs, rows)), []
@@ -108,6 +124,7 @@ class Distiller:
                 sum(terms[1:], terms[0]).backward()
                 step(rate)
                 torch.clear_autocast_cache()  # The network may have an autocast block of its own.
+        return losses()
 
     def _values(self, rows: Tensor | slice) -> Tensor:
         return outputs_on(self._net, self._net, rows_of(self._inputs, rows), "network")[self._q]

@@ -16,6 +16,7 @@ _WIDEST_GAP = 5
 _MASKED_GAP = 1e4
 # The same, where the teacher masks that action. It may do so with as little as -1000.
 _KNOWN_MASKED_GAP = 50
+_LARGEST_REGRET = 50  # in temperatures, so that an illegal action does not outweigh all else
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class DistillConfig:
     learning_rate: float
     temperature: float
     value_weight: float
+    regret_weight: float
 
     def rates(self) -> list[float]:
         """The learning rate of each step: one cycle, up and down."""
@@ -35,16 +37,21 @@ class DistillConfig:
 
 
 class Objective:
-    """Cross-entropy to the teacher's softened policy, plus the squared error of the values' level.
+    """Cross-entropy to the teacher's softened policy, the regret, and the values' squared error.
+
+    Cross-entropy treats all bad actions alike. The regret is what the teacher expects to lose by
+    the student's choice, so it sends a small student's capacity to where a slip is fatal.
 
     Attributes:
         policy: [states, actions], the softmax of the teacher's values over the temperature.
+        regrets: [states, actions], how far each value is below the best, times its weight.
         levels: [states], the mean of the teacher's values, standardised by `mean` and `spread`.
     """
 
-    def __init__(self, values: Tensor, temperature: float) -> None:
+    def __init__(self, values: Tensor, temperature: float, regret_weight: float) -> None:
         self.temperature = temperature
         gaps = values.amax(1, keepdim=True) - values
+        self.regrets = regret_weight * (gaps / temperature).clamp(max=_LARGEST_REGRET)
         self._masked_gaps = torch.where(gaps > ordinary_size(gaps), _KNOWN_MASKED_GAP, _MASKED_GAP)
         self.policy = torch.softmax(values / temperature, 1)
         levels = values.maximum(values.amax(1, keepdim=True) - _WIDEST_GAP * temperature).mean(1)
@@ -57,7 +64,8 @@ class Objective:
         logits = self.unmasked(values, rows, _MASKED_GAP) / self.temperature
         levels = self.unmasked(values, rows, _WIDEST_GAP * self.temperature).mean(1)
         error = functional.mse_loss((levels - self.mean) / self.spread, self.levels[rows])
-        return functional.cross_entropy(logits, self.policy[rows]) + value_weight * error
+        regret = (logits.softmax(1) * self.regrets[rows]).sum(1).mean()
+        return functional.cross_entropy(logits, self.policy[rows]) + regret + value_weight * error
 
     def unmasked(self, values: Tensor, rows: Tensor, gap: float) -> Tensor:
         """A student's `values`, with those of masked actions put `gap` below the best."""
@@ -76,8 +84,13 @@ def rescaled(rows: Tensor, level: float, gaps: float) -> Tensor:
     return shared * level + (rows - shared) * gaps
 
 
-Descent = Callable[[nn.Module, Tensor, Objective, DistillConfig, torch.Generator], bool]
-"""Takes the same steps on these states as torch would, but faster.
+Losses = dict[Tensor, Tensor]
+"""For each parameter that trains, its squares times the mean squares of its latest gradients."""
 
-If it does not cover the network it changes nothing, and returns False.
+Descent = Callable[
+    [nn.Module, Tensor, Objective, DistillConfig, list[float], torch.Generator], Losses | None
+]
+"""Takes the same steps on these states, at these rates, as torch would, but faster.
+
+If it does not cover the network it changes nothing, and returns None.
 """

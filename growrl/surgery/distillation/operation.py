@@ -1,5 +1,7 @@
 """Teaching a network a teacher's policy and values, from stored states and no new frames."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from growrl.errors import GrowrlError
@@ -10,6 +12,7 @@ from growrl.surgery.analysis.state import Seed, uncompiled
 from growrl.surgery.distillation.data import gather, outputs_on
 from growrl.surgery.distillation.distiller import Distiller
 from growrl.surgery.distillation.objective import DistillConfig
+from growrl.surgery.distillation.thinning import Thinning
 from growrl.surgery.operations.arguments import check_count, check_number
 from growrl.surgery.transaction.edits import Change, Edit
 from growrl.surgery.transaction.structure import capture, reinstate
@@ -39,6 +42,10 @@ def distill(
     learning_rate: float | None = None,
     temperature: float = 0.02,
     value_weight: float = 0.1,
+    regret_weight: float = 0.0,
+    target_parameters: int | None = None,
+    target_macs: int | None = None,
+    fits: Callable[[nn.Module], bool] | None = None,
     states: int = 50_000,
     seed: Seed = None,
 ) -> Change:
@@ -57,6 +64,12 @@ def distill(
             smallest gap between values that matters.
         value_weight: How much of the network goes to the state's value, which Q-learning needs
             afterwards. At 0 all goes to the policy, and only the value's scale is restored.
+        regret_weight: The weight of the value that the teacher expects to lose by the network's
+            choices. About 3 makes a small student play much better, and widens its values' gaps.
+        target_parameters: As it learns, mask single weights across its layers down to this size,
+            and remove the units that are left unread. Start from some 15 times the size.
+        target_macs: The same, for the multiply-adds of one action.
+        fits: With a target, `fits(net)` is a further limit that the last cut meets.
         states: A function or generator is drawn from until this many states are held.
         seed: A number or generator. With None, torch's global generator is used.
     """
@@ -65,11 +78,20 @@ def distill(
     check_count("states", states, most=10**7)
     check_number("temperature", temperature)
     check_number("value_weight", value_weight, zero=True)
+    check_number("regret_weight", regret_weight, zero=True)
+    check_count("target_parameters", target_parameters, optional=True)
+    check_count("target_macs", target_macs, optional=True)
+    sizes = {"parameters": target_parameters, "macs": target_macs}
+    limits = {key: limit for key, limit in sizes.items() if limit}
+    if fits and not limits:
+        raise GrowrlError("fits needs a size to aim for. Give target_parameters or target_macs.")
     learning_rate = _LEARNING_RATE if learning_rate is None else learning_rate
     check_number("learning_rate", learning_rate)
     if not isinstance(teacher, nn.Module | Tensor):
         raise GrowrlError(f"teacher must be a network, not a {type(teacher).__name__}.")
-    config = DistillConfig(steps, batch_size, learning_rate, temperature, value_weight)
+    config = DistillConfig(
+        steps, batch_size, learning_rate, temperature, value_weight, regret_weight
+    )
 
     def work(edit: Edit) -> None:
         inputs = gather(net, batches, states)
@@ -81,7 +103,8 @@ def distill(
             raise GrowrlError("The teacher's values must have one row for each state of batches.")
         if student is not None:
             _take_on(net, student)
-        marks = Distiller(net, inputs, targets, config).train(edit.generator)
+        thinning = Thinning(edit, limits, fits) if limits else None
+        marks = Distiller(net, inputs, targets, config).train(edit.generator, thinning)
         _renew(edit)
         edit.details = {"states": len(targets[0]), "steps": steps, **marks}
 

@@ -17,7 +17,7 @@ from growrl.surgery.analysis.calling import placement
 from growrl.surgery.analysis.groups import IS_OUTPUT, known_layout
 from growrl.surgery.analysis.layers import dendrites_of, is_stock, mask_of
 from growrl.surgery.analysis.layouts import own_tensors
-from growrl.surgery.distillation.objective import Objective, rescaled
+from growrl.surgery.distillation.objective import Losses, Objective, rescaled
 from growrl.surgery.operations.selection import NetworkAnalysis
 
 _RIDGE = 1e-6
@@ -53,8 +53,8 @@ class Heads:
 
         loss_at(min((temperature ** (step / 4) for step in range(5)), key=loss_at))
 
-    def optimizer_step(self, objective: Objective) -> Callable[[float], None]:
-        """A function that takes one Adam step, at a given rate, from the network's gradients."""
+    def adam(self, objective: Objective) -> tuple[Callable[[float], None], Callable[[], Losses]]:
+        """Functions that take a step at a given rate, and that give the losses after the last."""
         moves = {rows: rows.new_zeros(rows.shape) for rows in self._rows}
         others = [p for p in self._net.parameters() if p.requires_grad and p not in moves]
         fused = placement(self._net)[0].type in ("cpu", "cuda") or None
@@ -74,7 +74,16 @@ class Heads:
                 move.zero_()
             self._net.zero_grad()
 
-        return step
+        def losses() -> Losses:
+            found: dict[Tensor, tuple[Tensor, Tensor]] = {p: (p, p) for p in others}
+            found |= {rows: (rows / objective.temperature, move) for rows, move in moves.items()}
+            return {
+                p: scaled.square() * optimizer.state[own]["exp_avg_sq"]
+                for p, (scaled, own) in found.items()
+                if own in optimizer.state
+            }
+
+        return step, losses
 
     def fit_value(
         self, inputs: Any, errors: Callable[[], tuple[Tensor, Tensor]], bias_only: bool

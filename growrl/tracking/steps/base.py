@@ -30,6 +30,9 @@ class Context:
     """Earlier tries of this step that were rolled back."""
     target_parameters: int | None = None
     """The size that this step has to cut to, if it is the plan's binding cut."""
+    budget: Any = None
+    """For that cut, if there is a target in multiply-adds or bytes too: `budget.fits(net)` says
+    whether all are met. Where the step leaves one unmet, the tracker prunes on."""
     max_parameters: int | None = None
     """The size that growth must not pass."""
     batches: Any = None

@@ -16,14 +16,21 @@ class Cut(LayerStep):
 
     def apply(self, net: Network, context: Context) -> None:
         surgery, target = growrl.surgery, context.target_parameters
-        size = target
-        if context.stages > 1:
-            # A gradual cut ends where the same cut would, made at once.
-            size = context.stage_size(
-                lambda: target or self.cut(surgery.copy_of(net), context).parameters_after
-            )
+
+        def cut_to(net: Network, size: int | None) -> "growrl.surgery.Change":
+            return self.cut(net, replace(context, target_parameters=size))
+
+        def final() -> int:
+            if context.budget:
+                return int(context.budget.size_after(net, cut_to))
+            return target or cut_to(surgery.copy_of(net), None).parameters_after
+
+        if context.stage < context.stages or (context.stages > 1 and not context.budget):
+            size = context.stage_size(final)  # A gradual cut ends where one made at once would.
+        else:
+            size = target and final()
         try:
-            if not self.cut(net, replace(context, target_parameters=size)).layers:
+            if not cut_to(net, size).layers:
                 raise NothingToDoError("the network is that sparse already")
         except (surgery.OutOfReachError, NothingToDoError):
             if target is None:

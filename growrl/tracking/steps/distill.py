@@ -1,3 +1,5 @@
+from typing import Any
+
 import growrl
 from growrl.errors import GrowrlError
 from growrl.options import Count
@@ -20,6 +22,8 @@ class Distill(Step):
     """The peak learning rate of distillation (none: chosen to suit the student)."""
     distill_value_weight: float = shared(0.1, ge=0)
     """How much of a student goes to the state's value, which Q-learning needs, not the policy."""
+    distill_regret_weight: float = shared(0.0, ge=0)
+    """The weight of the value that the teacher expects to lose by a student's choices."""
     temperature: float = shared(0.02, gt=0)
     """The teacher's values are divided by this before the softmax."""
 
@@ -48,6 +52,9 @@ class Distill(Step):
         return net
 
     def apply(self, net: Network, context: Context) -> None:
+        self.teach(net, context)
+
+    def teach(self, net: Network, context: Context, **targets: Any) -> None:
         growrl.distill(
             net,
             context.teacher(),
@@ -57,6 +64,8 @@ class Distill(Step):
             learning_rate=self.distill_lr,
             temperature=self.temperature,
             value_weight=self.distill_value_weight,
+            regret_weight=self.distill_regret_weight,
             states=self.distill_states,
             seed=context.seed,
+            **targets,
         )

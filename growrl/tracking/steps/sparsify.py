@@ -12,7 +12,7 @@ class Sparsify(Cut):
     default_stages = 8
 
     sparsity: float = shared(0.9, gt=0, lt=1)
-    """The share of weights that a sparsify step masks, unless it cuts to `target_parameters`."""
+    """The share of weights that a sparsify or thin step masks, unless it cuts to a target."""
     spread: Literal["erk", "uniform"] = shared("erk")
     """Whether a sparsify step leaves small layers denser, or masks the same share of each."""
 

@@ -1,0 +1,120 @@
+"""Masking single weights across layers while a network is distilled, until it is small enough.
+
+Removing a weight `w` raises the loss by about `w**2` times the mean square of its gradient, which
+Adam keeps anyway. Unlike the magnitude alone, that compares across layers.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from growrl.errors import GrowrlError
+from growrl.surgery.analysis.activity import Activity
+from growrl.surgery.analysis.layers import effective_weight, mask_of, set_mask, stages_of, weight_of
+from growrl.surgery.analysis.sizes import count_multiplied, macs_by_layer, size
+from growrl.surgery.analysis.state import borrowed
+from growrl.surgery.analysis.units import Units
+from growrl.surgery.operations.resizing import remove_units
+from growrl.surgery.operations.selection import NetworkAnalysis
+from growrl.surgery.transaction.edits import Edit
+
+_FIRST_CUT, _LAST_CUT = 0.1, 0.7  # as shares of the steps
+_MOST_CUTS = 16
+_STEPS_FOR_A_CUT = 500  # of the whole distillation: the gradients' squares need time to settle
+
+
+class TooLargeError(GrowrlError):
+    """Masking cannot bring the network within its limits."""
+
+
+@dataclass
+class Thinning:
+    """`limits` has counts by the fields of `Size`. `fits` is a further test of the last cut."""
+
+    edit: Edit
+    limits: Mapping[str, int]
+    fits: Callable[[nn.Module], bool] | None
+
+    def __post_init__(self) -> None:
+        self._start = vars(size(self.edit.net))
+        self._layers = NetworkAnalysis(self.edit.net).select("sparsify", None)
+        # A masked output layer learns in other units, which must not change after the first cut.
+        for stage, layer in self._hosts().items():
+            if mask_of(stage) is None:
+                set_mask(layer, stage, torch.ones_like(weight_of(stage), dtype=torch.bool))
+
+    def stretches(self, steps: int) -> list[slice]:
+        """The steps before each cut, and then those after the last."""
+        cuts = min(max(steps // _STEPS_FOR_A_CUT, 1), _MOST_CUTS)
+        shares = torch.linspace(_LAST_CUT, _FIRST_CUT, cuts).flip(0).tolist()
+        return [slice(*ends) for ends in pairwise([0, *(round(s * steps) for s in shares), steps])]
+
+    def cut(self, losses: Mapping[Tensor, Tensor], progress: float) -> None:
+        """Go a share `progress` of the way. `losses` says what removing each weight would cost."""
+        net, hosts = self.edit.net, self._hosts()
+        analysis, present = NetworkAnalysis(net), vars(size(net))
+        macs = macs_by_layer(net)
+        prices, scores = {key: list[Tensor]() for key in self.limits}, []
+        for stage, layer in hosts.items():
+            live, weight = effective_weight(stage).flatten().cpu() != 0, weight_of(stage)
+            uses = {"parameters": 1, "macs": macs[analysis.names[layer]] // count_multiplied(layer)}
+            for key in prices:
+                prices[key].append(live * uses[key])
+            # A weight of a convolution takes more of a budget of multiply-adds than others do.
+            price = sum(uses[key] / limit for key, limit in self.limits.items())
+            # A frozen weight has no gradient, and stays as long as any can.
+            loss = losses.get(weight, torch.full_like(weight, torch.inf)).flatten().double().cpu()
+            scores.append((loss / price).where(live, -1))
+            scores[-1][scores[-1].argmax()] = torch.inf  # each layer keeps a weight
+        order = torch.cat(scores).argsort(descending=True, stable=True)
+        most = max(int((torch.cat(scores) >= 0).sum()), len(hosts))
+
+        def too_large(count: int) -> bool:
+            with borrowed(net):
+                self._keep(Edit(net), analysis, order, count)
+                found = vars(size(net))
+                within = all(found[key] <= limit for key, limit in self.limits.items())
+                return not (within and (self.fits is None or self.fits(net)))
+
+        if progress < 1:
+            for key, limit in self.limits.items():
+                spent = torch.cat(prices[key])[order].cumsum(0)
+                # The cuts are deep at first, and gentle at the end.
+                allowed = limit * (self._start[key] / limit) ** ((1 - progress) ** 2)
+                room = max(allowed - (present[key] - int(spent[-1])), allowed / 2)
+                most = min(most, max(int((spent <= room).sum()), len(hosts)))
+        else:
+            most = len(hosts) - 1 + bisect_left(range(len(hosts), most + 1), True, key=too_large)
+            if most < len(hosts):
+                raise TooLargeError(
+                    "Even with one weight in each layer, the network is over its target. "
+                    "Raise the target, or give a smaller student."
+                )
+        self._keep(self.edit, analysis, order, most)
+
+    def _hosts(self) -> dict[nn.Module, nn.Module]:
+        return {stage: layer for layer in self._layers for stage in stages_of(layer)}
+
+    def _keep(self, edit: Edit, analysis: NetworkAnalysis, order: Tensor, count: int) -> None:
+        """Mask all but the first `count` weights of `order`, and remove what nothing reads."""
+        hosts, kept = self._hosts(), order.argsort() < count
+        parts = kept.split([weight_of(stage).numel() for stage in hosts])
+        for (stage, layer), part in zip(hosts.items(), parts, strict=True):
+            mask = part.view(weight_of(stage).shape).to(weight_of(stage).device, copy=True)
+            weight_of(stage).mul_(mask)
+            set_mask(layer, stage, mask)
+        prunable = [layer for layer in self._layers if not analysis.reason("prune", layer)]
+        # A norm reads all of its units, whatever becomes of them afterwards.
+        groups = [g for g in dict.fromkeys(map(analysis.groups.get, prunable)) if g and not g.norm]
+        activity, unread = Activity(edit.net, groups, [], None), {}
+        for group in reversed(groups):
+            idle = ~Units("", group, activity).outgoing.any(1)
+            idle[0] &= not idle.all()
+            unread[group] = idle.nonzero()[:, 0]
+            for stage in (stage for maker in group.makers for stage in stages_of(maker)):
+                weight_of(stage)[unread[group]] = 0  # so that what only they read is idle, too
+        remove_units(edit, {group: units for group, units in unread.items() if len(units)})
