@@ -3,7 +3,8 @@
     python experiments/teachers.py runs/teachers [GAME...]
 
 It goes on where it stopped. Seeds 0 to 2 of each game go to results/teachers/, and the one with the
-median test return also to checkpoints/teachers/. A teacher takes five to ten minutes on a core.
+median test return also to checkpoints/teachers/. Three games also get one of seed 100, to tune on.
+A teacher takes five to ten minutes on a core.
 """
 
 import shutil
@@ -18,6 +19,7 @@ from growrl.runtime import load_policy
 KEPT = Path(__file__).parent / "results" / "teachers"
 SHIPPED = Path(__file__).parents[1] / "checkpoints" / "teachers"
 SETTINGS = {"recipe": "fast", "frames": "3M", "validate_every": "25k"}
+SEEDS, TUNING_SEED, TUNING_GAMES = range(3), 100, ("breakout", "seaquest", "space_invaders")
 
 
 def teacher(folder: Path, game: str, seed: int) -> Path:
@@ -32,7 +34,9 @@ def teacher(folder: Path, game: str, seed: int) -> Path:
 def main(folder: Path, games: list[str]) -> None:
     SHIPPED.mkdir(exist_ok=True)
     for game in games or GAMES:
-        paths = [teacher(folder, game, seed) for seed in range(3)]
+        if game in TUNING_GAMES:
+            teacher(folder, game, TUNING_SEED)
+        paths = [teacher(folder, game, seed) for seed in SEEDS]
         returns = {path: load_policy(path).info["test"]["return_mean"] for path in paths}
         shutil.copyfile(sorted(paths, key=returns.get)[1], SHIPPED / f"{game}.safetensors")
         print(game, *(f"{score:.1f}" for score in returns.values()))

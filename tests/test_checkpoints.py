@@ -35,7 +35,7 @@ def test_a_checkpoint_is_the_median_seed_and_scores_what_it_says(game):
     "path", sorted(ROOT.glob("checkpoints/teachers/*.safetensors")), ids=lambda path: path.stem
 )
 def test_a_teacher_is_the_median_seed_and_scores_what_it_says(path):
-    kept = sorted(ROOT.glob(f"experiments/results/teachers/{path.stem}-seed*"))
+    kept = sorted(ROOT.glob(f"experiments/results/teachers/{path.stem}-seed?.safetensors"))
     returns = [load_policy(each).info["test"]["return_mean"] for each in kept]
     teacher = load_policy(path)
     test = teacher.info["test"]

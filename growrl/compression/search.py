@@ -28,10 +28,10 @@ from growrl.runs.wording import format_return
 from growrl.surgery.distillation.objective import is_masked
 from growrl.surgery.distillation.thinning import TooLargeError
 
-_FIRST_RATE, _REFINING_RATE = 2e-2, 5e-3
+FIRST_RATE, _REFINING_RATE = 2e-2, 5e-3
 _REFINING_SHARE = 0.25  # of the steps, in each round
-_REGRET_WEIGHT = 3.0
-_VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
+REGRET_WEIGHTS = (3.0, 0.5)  # one for each shell, since which serves best differs by game
+VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
 # As a share of the usual gap between the best value and the mean of the others. On MinAtar that gap
 # is 0.1 to 0.2, and a temperature of about 0.1 taught best.
 _TEMPERATURE = 0.6
@@ -57,7 +57,12 @@ def temperature_for(values: Tensor) -> float:
 
 
 class Search:
-    """Serves any number of budgets from one teacher, and counts every frame that it plays."""
+    """Serves any number of budgets from one teacher, and counts every frame that it plays.
+
+    Attributes:
+        taught: The states that the teacher has met, and its values for them.
+        seen: Every candidate for the latest budget, in order.
+    """
 
     def __init__(
         self,
@@ -85,7 +90,7 @@ class Search:
     def meet_teacher(self) -> Candidate:
         """Validate the teacher, and gather the states that every student learns on."""
         teacher, say = self._teacher, self._observer.say
-        judged = self._validated("teacher", 0, teacher.net, teacher.act)
+        judged = self._validated("teacher", 0, teacher.net)
         own, dice = judged.validation, random.Random(self._settings.seed)
         chance = self._play(lambda _: dice.randrange(self._actions))
         fed = f" The teacher takes its observations as {teacher.layout}." if teacher.layout else ""
@@ -95,16 +100,18 @@ class Search:
                 "The teacher plays no better than at random, and so will its students. Check that "
                 "this is its environment, and that it needs no other scaling or order of inputs."
             )
-        self._taught = self._gather(teacher.act, self._settings.frames)
-        self._standardise = Standardiser(self._taught[0])
-        self.temperature = self._settings.temperature or temperature_for(self._taught[1])
+        self.taught = self._gather(teacher.net, self._settings.frames)
+        self._standardise = Standardiser(self.taught[0])
+        self.temperature = self._settings.temperature or temperature_for(self.taught[1])
         return judged
 
     def students(self, budget: Budget) -> list[Candidate]:
         """The best candidate of each shell, the best first."""
-        settings, data = self._settings, [self._taught]
+        settings, data = self._settings, [self.taught]
         seeder, nets = np.random.default_rng(settings.seed), dict[str, nn.Module]()
-        seen: list[Candidate] = []
+        names = shells_for(weights_within(budget.limits), self._shape, self._actions)
+        shells = dict(zip(names, REGRET_WEIGHTS, strict=False))
+        seen = self.seen = list[Candidate]()
 
         def teach(name: str, net: nn.Module, number: int, **thinning: Any) -> None:
             compile_distillation(net)
@@ -113,18 +120,17 @@ class Search:
                 torch.cat([values for _, values in data]),
                 [self._standardise(states) for states, _ in data],
                 steps=math.ceil(settings.steps * (_REFINING_SHARE if number else 1)),
-                learning_rate=_REFINING_RATE if number else _FIRST_RATE,
+                learning_rate=_REFINING_RATE if number else FIRST_RATE,
                 temperature=self.temperature,
-                value_weight=_VALUE_WEIGHT,
-                regret_weight=_REGRET_WEIGHT,
+                value_weight=VALUE_WEIGHT,
+                regret_weight=shells.get(name, 0),
                 seed=int(seeder.integers(2**31)),
                 **thinning,
             )
-            nets[name], folded = net, self._standardise.folded_into(net)
-            seen.append(self._validated(name, number, folded, self._actor(folded)))
+            nets[name] = net
+            seen.append(self._validated(name, number, self._standardise.folded_into(net)))
 
-        weights = weights_within(budget.limits)
-        for name in dict.fromkeys(shells_for(weights, self._shape, self._actions)):
+        for name in shells:
             net = build_student(name, self._example, self._actions, part_seed(settings.seed, name))
             with suppress(TooLargeError):
                 teach(name, net, 0, **budget.thinning(net))
@@ -132,7 +138,7 @@ class Search:
             teach(smallest_student(self._shape), self._smallest(), 0)
         for number in range(1, settings.rounds + 1):
             best = _ranked(seen)[0]
-            data.append(self._gather(self._actor(best.net), self._own_frames))
+            data.append(self._gather(best.net, self._own_frames))
             teach(best.name, nets[best.name], number)
         return _ranked(seen)
 
@@ -141,7 +147,7 @@ class Search:
 
         The best of many validation returns is too high, so it is compared on new episodes.
         """
-        own = self._play(self._teacher.act, first=REEVALUATION_EPISODE).mean
+        own = self._play(self._actor(self._teacher.net), first=REEVALUATION_EPISODE).mean
         bar, low = own - (1 - share) * abs(own), surgery.count_parameters(self._smallest())
         high = min([surgery.count_parameters(self._teacher.net), *within.limits.values()])
         results: list[tuple[float, list[Candidate]]] = []
@@ -171,8 +177,9 @@ class Search:
     def _actor(self, net: nn.Module) -> Act:
         return greedy_actor(net, *dimensions(self._env)[:2])
 
-    def _gather(self, act: Act, frames: int) -> tuple[Tensor, Tensor]:
-        """The states that `act` meets, and the teacher's values for them."""
+    def _gather(self, net: nn.Module, frames: int) -> tuple[Tensor, Tensor]:
+        """The states that `net` meets, and the teacher's values for them."""
+        act = self._actor(net)
         states = torch.from_numpy(gather(act, self._stream, self._actions, frames, self._dice))
         self.teaching_frames += frames
         with torch.no_grad():
@@ -190,14 +197,14 @@ class Search:
             seeds,
             most,
             first=first,
-            frame_allowance=self._own_frames,
+            frame_allowance=self._settings.frames // 2,
             epsilon=self._teacher.protocol.epsilon,
         )
         self.validation_frames += result.frames
         return result
 
-    def _validated(self, name: str, number: int, net: nn.Module, act: Act) -> Candidate:
-        found = Candidate(name, number, net, surgery.size(net), self._play(act))
+    def _validated(self, name: str, number: int, net: nn.Module) -> Candidate:
+        found = Candidate(name, number, net, surgery.size(net), self._play(self._actor(net)))
         stage = f", refinement {number}" if number else ""
         score = format_return(found.validation.mean, found.validation.sem)
         self._observer.say(f"{found.name}{stage}: validation return {score}")

@@ -57,12 +57,12 @@ class CompressionSettings(Options):
     """Frames that the teacher plays. The best student plays a fifth as many in each round."""
     steps: Count = Field(default=40_000, ge=1, le=1_000_000)
     """Batches of 128 states in which a shell is thinned. A round has a quarter as many."""
-    rounds: Count = Field(default=3, ge=0, le=100)
+    rounds: Count = Field(default=2, ge=0, le=100)
     """Further distillations of the best student, each after it has added states of its own."""
     temperature: float | None = Field(default=None, gt=0)
     """The teacher's values are divided by this before the softmax (default: from their gaps)."""
     validation_episodes: Count = Field(default=100, ge=2, le=MOST_EPISODES)
-    """The most episodes in a validation. It also aims to stay under a fifth of `frames`."""
+    """The most episodes in a validation. It also aims to stay under half of `frames`."""
 
     @property
     def targets(self) -> dict[str, tuple[int | float, ...]]:

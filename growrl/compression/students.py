@@ -34,7 +34,7 @@ def shells_for(weights: int, observation: tuple[int, ...], actions: int) -> list
         return [f"pixels:{width}-{width}-{width}x{2 * width}"]
     if is_grid(observation):
         places = (observation[0] - 2) * (observation[1] - 2)
-        return [grid_shell(weights, places), grid_shell(max(1, weights // 3), places)]
+        return [grid_shell(size, places) for size in (weights, min(5 * weights, weights + 5000))]
     size, outer = _SURPLUS * weights, math.prod(observation) + actions
     deep = max(2, round(math.sqrt(size + outer**2 / 4) - outer / 2))
     return [f"mlp:{max(2, size // outer // 2)}", f"mlp:{deep}x{deep}"]
