@@ -26,9 +26,13 @@ RUNS = {
         "prioritized": True,
         "frames": "150k",
     },
-    "boxing": {"game": "Boxing", "frames": "1M"},
+    "boxing": {"game": "Boxing", "frames": "400k", "decay_to": 1},
+    "qbert": {"game": "Qbert"},
 }
-STUDENTS = {"pong-1000": {"teacher": "pong-0", "target_parameters": 1000}}
+STUDENTS = {
+    "pong-1000": {"teacher": "pong-0", "target_parameters": 1000},
+    "qbert-5%": {"teacher": "qbert", "target_parameters": "5%"},
+}
 TEACHING = {"frames": "40k", "steps": 6000, "rounds": 1}
 
 

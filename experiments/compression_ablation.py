@@ -38,7 +38,8 @@ SETTINGS = CompressionSettings(target_parameters="1%", seed=TUNING_SEED)
 
 
 def by_magnitude(thinning: Thinning, losses: dict, progress: float, cut=Thinning.cut) -> None:
-    cut(thinning, {weight: weight.square() for weight in losses}, progress)
+    """Each weight relative to its layer's others. Raw magnitudes would empty the output layer."""
+    cut(thinning, {w: w.square() / w[w != 0].square().mean() for w in losses}, progress)
 
 
 def students(game: str, found: search.Search, size: int) -> Iterator[tuple[str, nn.Module]]:

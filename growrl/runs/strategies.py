@@ -60,12 +60,13 @@ def student_schedule(settings: Settings, *, release_1: bool) -> dict[str, Any]:
         return {}
     validations = settings.schedule.budget or 1
     every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
+    rest = {"lr_restart": 1e-4}  # A thinned student's values are too rough to go on Q-learning.
     schedule = {
         "plan": [
             {"step": "distill", "network": grid_shell(target), "tolerance": 1},
             {"step": "dendrites", "layers": ["conv"], "kind": "sparse"},
-            {"step": "thin", "distill_steps": min(40_000, math.ceil(settings.frames / 75))},
-            *3 * [{"step": "distill", "distill_lr": 0.005}],
+            {"step": "thin", "distill_steps": min(40_000, math.ceil(settings.frames / 75))} | rest,
+            *3 * [{"step": "distill", "distill_lr": 0.005} | rest],
         ],
         **({} if targets else {"target_parameters": target}),
         "trigger": "fixed",
