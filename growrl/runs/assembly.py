@@ -85,6 +85,8 @@ def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) ->
     example = torch.tensor(env.reset(seed=0)[0][None], device=device)
     outputs = [(1, actions), (1, 1)] if heads.critic else [(1, actions)]
     net = _wrapped(network(settings.network), example, outputs, settings)
+    if settings.strategy == "start-small":
+        _start_within(net, settings.schedule.max_parameters)
     if settings.backend != "torch":
         compile_distillation(net)
     keeps_torch = checkpoint is not None and _chose_torch(checkpoint, settings, net, example)
@@ -110,6 +112,21 @@ def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) ->
         backend = backend._replace(reason="the run began with it")
     reevaluation.compiled = backend[0] == "fused"  # known only now: the learner needs the tracker
     return Parts(net, tracker, agent, lambda: algorithm.batch().inputs, env, reevaluation, *backend)
+
+
+def _start_within(net: nn.Module, limit: int | None) -> None:
+    """Mask a fresh network down to `limit`, with each layer's outputs as large as before."""
+    if limit is None or surgery.count_parameters(net) <= limit:
+        return
+    norms = {weight: weight.detach().norm() for weight in net.parameters()}
+    try:
+        surgery.sparsify(net, target_parameters=limit)
+    except surgery.OutOfReachError as error:
+        cause = f"this network cannot be masked to fewer than {error.smallest:,}."
+        raise SettingError("schedule.max_parameters", cause, "Allow more, or narrow it.") from None
+    for weight, norm in norms.items():
+        if weight.any():
+            weight.data *= norm / weight.detach().norm()
 
 
 def _chose_torch(

@@ -84,6 +84,9 @@ def branched_settings(
     if "frames" not in changes and frame >= parent.frames:
         changes["frames"] = 2 * frame
         notice(f"The parent has used its budget, so the branch gets {frame:,} frames more.")
+    if changes.get("strategy") == "start-small" != parent.strategy:
+        cause = "start-small limits the size from the first frame, so it cannot take over a run."
+        raise SettingError("strategy", cause, "Start a new run.")
     asked = resolve(parent.model_dump(exclude={"schedule"}), changes, start=frame)
     now = asked.model_dump(mode="json")
     for key, before in parent.model_dump(mode="json", include=set(_FIXED_IN_BRANCH)).items():

@@ -9,7 +9,13 @@ from growrl.agents.shapes import Sizer
 from growrl.errors import GrowrlError, SettingError
 from growrl.options import clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Recipe, Settings
-from growrl.runs.strategies import RELEASE_1, strategy_settings, student_schedule, twin_schedule
+from growrl.runs.strategies import (
+    RELEASE_1,
+    small_start,
+    strategy_settings,
+    student_schedule,
+    twin_schedule,
+)
 from growrl.tracking.schedule import Schedule
 
 RECIPES: dict[Recipe, dict[str, Any]] = {
@@ -163,6 +169,7 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     # Each stage reads checked values of the one before, and what the user gave wins in all.
     for derive in (_scaled_to_frames, _scaled_to_validations):
         base = merge(base, derive(Settings(**merge(base, given)), start))
+    base = merge(base, small_start(Settings(**merge(base, given))))
     settings = Settings(**merge(base, given))
     if any(isinstance(limit, float) for limit in settings.schedule.targets.values()):
         sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))

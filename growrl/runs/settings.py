@@ -12,7 +12,7 @@ from growrl.plugins import plugin_setting
 from growrl.tracking.schedule import Schedule
 
 Recipe = Literal["fast", "reference", "mlp", "atari", "atari-small", "ppo"]
-Strategy = Literal["static", "grow", "prune", "grow-prune"]
+Strategy = Literal["static", "grow", "prune", "grow-prune", "start-small"]
 
 # What learning without replay amounts to: each transition once, as it happens.
 WITHOUT_REPLAY: dict[str, Any] = dict.fromkeys(

@@ -5,6 +5,7 @@ from typing import Any
 
 from growrl.agents.names import environment_id, is_minatar, parse_network
 from growrl.agents.shapes import grid_shell, weights_within
+from growrl.errors import SettingError
 from growrl.runs.settings import Recipe, Settings, Strategy
 
 PLANS: dict[Strategy, list[Any]] = {
@@ -12,6 +13,7 @@ PLANS: dict[Strategy, list[Any]] = {
     "grow": [{"step": "dendrites", "repeats": 3}],
     "prune": [{"step": "prune", "repeats": 2}],
     "grow-prune": ["dendrites", {"step": "prune", "repeats": 2}],
+    "start-small": ["rewire"],
 }
 
 RELEASE_1 = "release_1_strategies"
@@ -21,6 +23,7 @@ _TARGET = 6_600  # 5% of the reference network
 _PLACES = 64  # at which a 3x3 convolution reads a MinAtar frame
 _PHASES = 6  # after the student takes over
 _STUDENT_SHARE = 0.06  # of the frames
+_REWIRING_SHARE = 0.7  # of the validations
 
 
 def strategy_settings(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
@@ -29,6 +32,8 @@ def strategy_settings(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
     if recipe == "reference" and strategy in ("grow", "grow-prune"):
         settings["schedule"]["cap_phases"] = True
         settings["scheduler"] = "plateau"
+    if strategy == "start-small":
+        settings["schedule"] |= {"verdict": "always", "lr_restart": None}
     return settings
 
 
@@ -39,6 +44,19 @@ def twin_schedule(settings: Settings) -> dict[str, Any]:
     if "verdict" in settings.schedule.model_fields_set and settings.schedule.verdict != "twin":
         return {}
     return {"verdict": "twin", "lr_restart": None, "retry_lr_factor": 1.0}
+
+
+def small_start(settings: Settings) -> dict[str, Any]:
+    """The network and the timing of `start-small`, which depend on its limit and its length."""
+    if settings.strategy != "start-small":
+        return {}
+    if (limit := settings.schedule.max_parameters) is None:
+        cause = "start-small needs the most parameters that it may hold."
+        raise SettingError("schedule.max_parameters", cause, "Give them, as in 6600.")
+    rounds = max(1, round(_REWIRING_SHARE * (settings.schedule.budget or 1)))
+    schedule = {"plan": [{"step": "rewire", "repeats": rounds}], "trigger": "fixed", "every": 1}
+    on_a_grid = is_minatar(environment_id(settings.env))
+    return {"schedule": schedule} | ({"network": grid_shell(limit // 5 + 1)} if on_a_grid else {})
 
 
 def student_schedule(settings: Settings, *, release_1: bool) -> dict[str, Any]:

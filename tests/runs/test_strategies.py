@@ -1,9 +1,10 @@
-"""The schedule with which `grow-prune` hands a MinAtar game to a small student."""
+"""The schedules of `grow-prune`, which hands over to a small student, and of `start-small`."""
 
 import pytest
 
-from growrl.errors import InterruptedWorkError
+from growrl.errors import InterruptedWorkError, SettingError
 from growrl.runs import launch
+from growrl.runs.continuation import branched_settings
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
 from growrl.runs.recipes import resolve
@@ -64,3 +65,30 @@ def test_a_share_of_another_measure_replaces_the_default_target(key, limit):
     schedule = resolve(GIVEN, {"schedule": {f"target_{key}": "10%"}}).schedule
     assert schedule.targets == {key: pytest.approx(limit, rel=0.01)}
     assert schedule.plan[2].step == "thin"
+
+
+SMALL = {"env": "breakout", "strategy": "start-small", "schedule": {"max_parameters": 3000}}
+
+
+def test_start_small_never_holds_more_than_its_limit_and_resumes_bit_for_bit(tmp_path):
+    brief = {"frames": 1200, "validate_every": 100, "episode_limit": 30, "test_episodes": 3}
+    settings = resolve(SMALL, brief)
+    summary = launch.start(settings, tmp_path / "straight")
+    events = read_events(RunFolder(tmp_path / "straight"))
+    assert sum(event["kind"] == "restructure" for event in events) >= 3
+    sizes = {summary["start_parameters"], *(event["parameters"] for event in events)}
+    assert max(sizes) == summary["parameters"] == 3000 and summary["backend"] == "fused"
+    with pytest.raises(InterruptedWorkError):
+        launch.start(settings, tmp_path / "stopped", Listener(900))
+    launch.resume(tmp_path / "stopped")
+    assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
+
+
+def test_start_small_needs_a_limit_that_can_be_met_and_a_run_of_its_own(tmp_path):
+    with pytest.raises(SettingError, match="max_parameters: start-small needs"):
+        resolve(SMALL, {"schedule": {"max_parameters": None}})
+    with pytest.raises(SettingError, match="cannot be masked to fewer than 153"):
+        given = {"network": "conv:16x128", "schedule": {"max_parameters": 100}}
+        launch.start(resolve(SMALL, given), tmp_path / "run")
+    with pytest.raises(SettingError, match="cannot take over a run"):
+        branched_settings(resolve({"env": "breakout"}), 1000, SMALL, print)
