@@ -29,6 +29,7 @@ LARGEST = 10**10
 MOST_EPISODES = 1_000_000  # in one validation or test
 LIMITS = {"parameters": "parameters", "macs": "multiply-adds", "bytes": "bytes"}
 """What a budget can limit: each setting is `target_` and a key here."""
+TARGETS = tuple(f"target_{key}" for key in LIMITS)
 
 
 class TypedFloat(float):
@@ -82,7 +83,9 @@ def read_share(value: Any) -> float:
 def read_limit(value: object) -> int | float:
     """A limit on a size: a share, as a float, or else a count."""
     if isinstance(value, str | float) and re.fullmatch(_SHARE, str(value).strip()):
-        return read_share(value)
+        if (share := read_share(value)) >= 1:
+            raise GrowrlError(f"{value!r} leaves nothing to cut. Give a share under 100%")
+        return share
     if (count := parse_count(value)) < 1:
         raise GrowrlError(f"{count} is not allowed. It must be greater than or equal to 1")
     return count

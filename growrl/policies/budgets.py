@@ -39,6 +39,11 @@ class Budget:
     def __str__(self) -> str:
         return " and ".join(f"{limit:,} {LIMITS[key]}" for key, limit in self.limits.items())
 
+    @property
+    def counts_parameters_only(self) -> bool:
+        """Such a budget needs no trial cuts: every step can be told a number of parameters."""
+        return self.limits.keys() <= {"parameters"}
+
     def of(self, given: Mapping[str, int | float], net: nn.Module) -> Self:
         """With these limits. A float among them is a share of what `net` has."""
         counts = {
@@ -70,6 +75,11 @@ class Budget:
             if (least := self.measure(smallest, key)) > limit:
                 cause = f"{what} has {least:,} {LIMITS[key]}."
                 raise SettingError(f"target_{key}", cause, "Allow at least that.")
+
+    def require_reach(self, net: nn.Module, cut: Cut) -> None:
+        """Refuse a limit that `cut` cannot bring `net` down to. A copy is cut."""
+        _as_far_as_it_goes(cut, smallest := surgery.copy_of(net), 1)
+        self.require(smallest, "the smallest network that the plan's last cut can make")
 
     def size_after(self, net: nn.Module, cut: Cut) -> int:
         """The most parameters to which `cut` can take `net` so that it fits. Copies are cut."""

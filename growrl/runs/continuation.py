@@ -7,8 +7,9 @@ from growrl.errors import SettingError, within
 from growrl.options import capped
 from growrl.plugins import with_objects
 from growrl.runs.folder import RunFolder
-from growrl.runs.recipes import merge, resolve
+from growrl.runs.recipes import counted_targets, merge, resolve
 from growrl.runs.settings import Settings
+from growrl.runs.strategies import RELEASE_1
 from growrl.runs.toml_files import dump_settings, read_settings
 
 # These say where and for how long a run goes on, not what it does.
@@ -51,7 +52,9 @@ def resumed_settings(
         values = read_settings(folder.config)
         with within(folder.config):
             recorded = _unchanged(saved, stored_settings(values, changes))
-    settings = _unchanged(saved, Settings(**merge(recorded.model_dump(), changes)))
+    wanted = merge(recorded.model_dump(), changes)
+    wanted.pop(RELEASE_1, None)  # The file of a study's winner may have it.
+    settings = _unchanged(saved, Settings(**merge(wanted, counted_targets(Settings(**wanted)))))
     if settings.frames < min(frame, saved.frames):  # PPO ends its last rollout, past the budget
         cause = f"the run is at frame {frame:,}, and this is the total."
         raise SettingError("frames", cause, "Give at least that.")
@@ -87,7 +90,8 @@ def branched_settings(
     if changes.get("strategy") == "start-small" != parent.strategy:
         cause = "start-small limits the size from the first frame, so it cannot take over a run."
         raise SettingError("strategy", cause, "Start a new run.")
-    asked = resolve(parent.model_dump(exclude={"schedule"}), changes, start=frame)
+    limit = {"schedule": {"max_parameters": parent.schedule.max_parameters}}  # start-small needs it
+    asked = resolve(parent.model_dump(exclude={"schedule"}), limit, changes, start=frame)
     now = asked.model_dump(mode="json")
     for key, before in parent.model_dump(mode="json", include=set(_FIXED_IN_BRANCH)).items():
         if now[key] != before:

@@ -171,16 +171,22 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
         base = merge(base, derive(Settings(**merge(base, given)), start))
     base = merge(base, small_start(Settings(**merge(base, given))))
     settings = Settings(**merge(base, given))
-    if any(isinstance(limit, float) for limit in settings.schedule.targets.values()):
-        sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
-        counts = sizer.counts(settings.network, settings.schedule.targets)
-        given = merge(given, {"schedule": {f"target_{key}": counts[key] for key in counts}})
-        settings = Settings(**merge(base, given))
+    given = merge(given, counted_targets(settings))
+    settings = Settings(**merge(base, given))
     if "plan" in given.get("schedule", {}):
         return settings
     schedule = student_schedule(settings, release_1=release_1)
     schedule |= {} if release_1 else twin_schedule(settings)
     return Settings(**merge(base, {"schedule": schedule}, given))
+
+
+def counted_targets(settings: Settings) -> dict[str, Any]:
+    """The layer that turns each target that is a share of the starting network into a count."""
+    if all(isinstance(limit, int) for limit in settings.schedule.targets.values()):
+        return {}
+    sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
+    counts = sizer.counts(settings.network, settings.schedule.targets)
+    return {"schedule": {f"target_{key}": counts[key] for key in counts}}
 
 
 def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:

@@ -79,12 +79,15 @@ def student_schedule(settings: Settings, *, release_1: bool) -> dict[str, Any]:
     validations = settings.schedule.budget or 1
     every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
     rest = {"lr_restart": 1e-4}  # A thinned student's values are too rough to go on Q-learning.
+    given = settings.schedule.model_dump(exclude_unset=True)
+    steps = given.get("distill_steps", min(10_000, math.ceil(settings.frames / 300)))
+    rate = given.get("distill_lr") or 0.02
     schedule = {
         "plan": [
             {"step": "distill", "network": grid_shell(target), "tolerance": 1},
             {"step": "dendrites", "layers": ["conv"], "kind": "sparse"},
-            {"step": "thin", "distill_steps": min(40_000, math.ceil(settings.frames / 75))} | rest,
-            *3 * [{"step": "distill", "distill_lr": 0.005} | rest],
+            {"step": "thin", "distill_steps": 4 * steps} | rest,
+            *3 * [{"step": "distill", "distill_lr": rate / 4} | rest],
         ],
         **({} if targets else {"target_parameters": target}),
         "trigger": "fixed",
@@ -95,17 +98,20 @@ def student_schedule(settings: Settings, *, release_1: bool) -> dict[str, Any]:
         "lr_restart": 0.01,
         "activation": "softsign",
         "temperature": 0.2,
-        "distill_lr": 0.02,
+        "distill_lr": rate,
         "distill_value_weight": 0.02,
         "distill_regret_weight": 3.0,
-        "distill_steps": min(10_000, math.ceil(settings.frames / 300)),
+        "distill_steps": steps,
         "distill_states": 2 * min(settings.replay_capacity, settings.frames, 250_000),
     }
-    return schedule | (_student_of_release_1(target, settings.frames) if release_1 else {})
+    # A shell is many times the target, and may well be over max_parameters.
+    if release_1 or settings.schedule.max_parameters:
+        schedule |= _small_student(target, settings.frames)
+    return schedule
 
 
-def _student_of_release_1(target: int, frames: int) -> dict[str, Any]:
-    """A student of twice the target, which is masked by magnitude in two cuts."""
+def _small_student(target: int, frames: int) -> dict[str, Any]:
+    """Release 1's student: it has twice the target, and is masked by magnitude in two cuts."""
     weights = 0.9 * 2.0 * target / _PLACES
     bottleneck = max(1, round(math.sqrt(weights / 6)))
     channels = min(max(round(target / 250), 6), 32)

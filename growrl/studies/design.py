@@ -10,7 +10,7 @@ from typing import Any
 from growrl.agents.shapes import Sizer
 from growrl.errors import GrowrlError, SettingError, UnusedSettingWarning, within
 from growrl.files import search_working_folder
-from growrl.options import part_of
+from growrl.options import TARGETS, part_of
 from growrl.runs.continuation import branched_settings
 from growrl.runs.recipes import merge, resolve
 from growrl.runs.settings import Settings
@@ -18,7 +18,7 @@ from growrl.studies.folder import StudyFolder
 from growrl.studies.jobs import Job
 from growrl.studies.spec import StudySpec
 
-_STATIC = {"strategy": "static", "schedule": {"plan": [], "target_parameters": None}}
+_STATIC = {"strategy": "static", "schedule": {"plan": [], **dict.fromkeys(TARGETS)}}
 _STRIDE = 100  # a run can pause at each multiple of this, if no rollout is under way
 
 
@@ -110,7 +110,10 @@ class Design:
     def size(self, treatment: Treatment, game: str) -> int:
         """The size that it aims for, or else the size at which it starts."""
         own = self.settings(treatment, game)
-        return own.schedule.target_parameters or self.sizer(own).parameters(own.network)
+        start = self.sizer(own).parameters(own.network)
+        if own.strategy == "start-small":
+            start = min(start, own.schedule.max_parameters or start)
+        return own.schedule.target_parameters or start
 
     def check(self, settings: Settings) -> None:
         """Raise what a run with `settings` would raise as it starts."""

@@ -95,14 +95,18 @@ class StudyFolder:
 
         A study goes on as it began, so that nothing runs again and its runs stay comparable.
         """
-        results = self.path.glob(f"results/{slug(game)}-seed*.json")
-        begun = self.path.glob(f"runs/{slug(game)}-seed*/identity.json")
-        for path in chain(results, begun):
+        # A strategy is the same for all games, but a game that is added later is prepared anew.
+        stored: dict[str, Any] = {RELEASE_1: True} if self._from_release_1("*") else {}
+        return stored | ({"preprocessing": "release-1"} if self._from_release_1(slug(game)) else {})
+
+    def _from_release_1(self, game: str) -> bool:
+        results = self.path.glob(f"results/{game}-seed*.json")
+        for path in chain(results, self.path.glob(f"runs/{game}-seed*/identity.json")):
             with suppress(ValueError, AttributeError):
                 stored = json.loads(path.read_bytes())
                 if "preprocessing" not in stored.get("settings", stored):
-                    return {"preprocessing": "release-1", RELEASE_1: True}
-        return {}
+                    return True
+        return False
 
     def read_manifest(self) -> Manifest:
         if not self.manifest.is_file():

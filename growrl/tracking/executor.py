@@ -62,7 +62,7 @@ class PlanExecutor:
 
     def meets_target(self, record: Record | None = None) -> bool:
         """Whether the network does, as it is or as it was at `record`."""
-        if record and self.budget.limits.keys() <= {"parameters"}:
+        if record and self.budget.counts_parameters_only:
             return record.parameters <= self.budget.limits.get("parameters", record.parameters)
         return self.budget.fits(surgery.copy_of(self.net, record.network) if record else self.net)
 
@@ -123,8 +123,7 @@ class PlanExecutor:
         seed = int(np.random.SeedSequence([self._seed, self._applied]).generate_state(1)[0])
         context = self._supplies.context(self.net, given, seed)
         context = replace(context, teacher=self._teacher, stage_size=stage_size)
-        # A number of parameters is met by `target_parameters` and `max_parameters` alone.
-        budget = self.budget if self.budget.limits.keys() - {"parameters"} else None
+        budget = None if self.budget.counts_parameters_only else self.budget
         if budget and given.target_parameters:
             context, binds = replace(context, budget=budget), given.stage == given.stages
         else:

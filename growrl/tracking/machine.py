@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _CHANGES = ("restructure", "switch", "rollback")
 _FORCED = "forced by the caller"
-_DEADLINE = "the deadline for target_parameters has come"
+_DEADLINE = "the deadline for the target has come"
 _SPENT = "the budget is spent"
 
 
@@ -152,7 +152,7 @@ class PhaseMachine:
         details: dict[str, Any] = {}
         try:
             if task.binding and not binding and not task.step.replaces:
-                raise NothingToDoError("the network already meets target_parameters")
+                raise NothingToDoError("the network already meets the target")
             stages, interval = self._clock.stages(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
             self.executor.begin(twin=task.step.verdict == "twin" and not binding)
@@ -246,7 +246,7 @@ class PhaseMachine:
             verdict = Verdict(attempt.binding, "no validation is left to judge it")
         elif attempt.binding:
             story = change(attempt.before, self._level(), self.schedule)
-            verdict = Verdict(True, f"{story}: a cut to target_parameters always stays")
+            verdict = Verdict(True, f"{story}: a cut to the target always stays")
         elif attempt.leads:
             verdict = judge_by_twin(attempt.leads, attempt.history, task.step, self.schedule)
         elif task.step.growth:

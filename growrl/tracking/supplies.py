@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from growrl.errors import GrowrlError
 from growrl.plugins import label, running
 from growrl.policies.budgets import Budget
-from growrl.surgery import copy_of
+from growrl.surgery import copy_of, count_parameters
 from growrl.surgery.analysis.calling import draw, loss_on, placement, run_on, stream
 from growrl.surgery.analysis.state import forked_generators, observing, seeded
 from growrl.tracking.plan import Task, make_tasks
@@ -66,14 +66,21 @@ class Supplies:
     def checked_tasks(self, net: nn.Module, schedule: Schedule) -> Sequence[Task]:
         """The plan's tasks. Raises now what would otherwise stop the run hours later."""
 
-        def check(step: Step, net: nn.Module, target: int | None = None) -> nn.Module:
+        def check(step: Step, net: nn.Module, binds: bool = False) -> nn.Module:
             for need in step.needs:
                 if need in _HOW_TO_PASS and getattr(self, need) is None:
                     raise GrowrlError(
                         f"The plan's {label(step.step)} step needs `{need}`. "
                         f"Give the tracker {_HOW_TO_PASS[need]}."
                     )
-            given = Context(target_parameters=target, max_parameters=schedule.max_parameters)
+            target = schedule.target_parameters
+            given = Context(
+                target_parameters=target
+                if binds and count_parameters(net) > (target or 0)
+                else None,
+                budget=budget if binds and not budget.counts_parameters_only else None,
+                max_parameters=schedule.max_parameters,
+            )
             with running("step", type(step)):
                 checked = step.check(net, self.context(net, given, 0))
             return net if checked is None else checked
@@ -83,8 +90,8 @@ class Supplies:
         for task in tasks:
             binds = task.binding and not budget.fits(later)
             for step in task.steps:
-                later = check(step, later, schedule.target_parameters if binds else None)
-            if binds and budget.limits.keys() - {"parameters"}:
+                later = check(step, later, binds)
+            if binds and not budget.counts_parameters_only:
                 budget.enforce(copy_of(later))
         return tasks
 

@@ -92,3 +92,20 @@ def test_start_small_needs_a_limit_that_can_be_met_and_a_run_of_its_own(tmp_path
         launch.start(resolve(SMALL, given), tmp_path / "run")
     with pytest.raises(SettingError, match="cannot take over a run"):
         branched_settings(resolve({"env": "breakout"}), 1000, SMALL, print)
+
+
+def test_a_run_that_started_small_can_be_branched():
+    assert branched_settings(resolve(SMALL), 1000, {}, print).schedule.max_parameters == 3000
+
+
+def test_under_max_parameters_the_student_is_small_as_in_release_1():
+    assert resolve(GIVEN, {"schedule": {"max_parameters": 20_000}}).schedule.plan[0].network == (
+        "conv:26-6x31"
+    )
+
+
+def test_a_run_with_a_share_as_its_target_resumes_with_the_same_settings(tmp_path):
+    given = {"env": "CartPole-v1", "frames": 200, "schedule": {"target_macs": "30%"}}
+    with pytest.raises(InterruptedWorkError):
+        launch.start(resolve(given, {"test_episodes": 2}), tmp_path, Listener(100))
+    assert launch.resume(tmp_path, given)["macs"] <= 0.3 * 600

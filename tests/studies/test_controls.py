@@ -127,3 +127,9 @@ def test_no_dendrites_keeps_the_schedule_that_the_arms_strategy_chose(tmp_path):
     arm, control = (planned(tmp_path, text)[name].schedule for name in ("a", "a, no dendrites"))
     assert arm.trigger == "fixed" and len(control.plan) == len(arm.plan) - 1
     assert control.replace(plan=arm.plan) == arm
+
+
+def test_the_dense_run_has_none_of_the_studys_targets(tmp_path):
+    text = 'games = "breakout"\n[settings.schedule]\ntarget_macs = "10%"\n'
+    found = planned(tmp_path, text + '[arms.a]\nstrategy = "prune"\ncontrols = "dense"')
+    assert found["a"].schedule.targets == {"macs": 16_870} and not found["dense"].schedule.targets

@@ -70,6 +70,18 @@ def test_units_under_a_norm_stay():
 def test_a_target_out_of_reach_changes_nothing():
     net = mlp()
     before = net(STATES)
-    with pytest.raises(growrl.GrowrlError, match="Even with one weight in each layer"):
+    with pytest.raises(
+        growrl.GrowrlError, match="Even with one weight in each layer that can be masked"
+    ):
         growrl.distill(net, VALUES, STATES, steps=5, target_parameters=4)
     assert torch.equal(net(STATES), before) and surgery.mask_of(net.head) is None
+
+
+def test_thinning_goes_on_when_a_layer_has_lost_its_last_weight():
+    net = mlp("mlp:6x6")
+    net.head.weight.data[:, 1:] = 0  # so that the layer below loses all units but its first,
+    surgery.set_mask(net.head, net.head, net.head.weight != 0)
+    net.hidden[1].weight.data[0] = 0  # which has no weight
+    surgery.set_mask(net.hidden[1], net.hidden[1], net.hidden[1].weight != 0)
+    growrl.distill(net, VALUES, STATES, steps=1000, target_macs=20, **QUICK)
+    assert growrl.size(net).macs <= 20

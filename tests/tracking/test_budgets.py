@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import growrl
 from growrl.agents.factory import build_network
@@ -33,10 +34,11 @@ def finish(tracker):
 
 
 THIN = {"step": "thin", "distill_steps": 5, "distill_states": 64}
+BARE = {"step": "prune", "prune_what": "dendrites"}  # of which there are none
 STAGED = {"step": "sparsify", "stages": 3}
 
 
-@pytest.mark.parametrize("plan", [[], ["prune"], [STAGED], [THIN], [Lazy()]], ids=str)
+@pytest.mark.parametrize("plan", [[], ["prune"], [STAGED], [THIN], [Lazy()], [BARE]], ids=str)
 def test_any_cut_meets_a_share_of_the_multiply_adds(plan):
     _, tracker = tracked(plan, target_macs="40%")
     assert tracker.schedule.target_macs == int(0.4 * MACS)
@@ -65,5 +67,25 @@ def test_no_network_is_best_before_one_has_met_the_target():
 
 
 def test_a_target_out_of_reach_is_refused_at_once_with_the_smallest_that_can_be_met():
-    with pytest.raises(growrl.GrowrlError, match=r"target_macs: .* has 66 multiply-adds"):
+    with pytest.raises(growrl.GrowrlError, match=r"target_macs: .* has 2,371 multiply-adds"):
         tracked(["prune"], target_macs=50)
+    with pytest.raises(growrl.GrowrlError, match="the plan's last cut can make has 18,481"):
+        tracked([{"step": "sparsify", "layers": "hidden"}], target_macs="40%")
+
+
+def test_thinning_that_cannot_reach_the_target_ends_by_pruning_units():
+    net = nn.Sequential(nn.Linear(4, 40), nn.LayerNorm(40), nn.ReLU(), nn.Linear(40, 3))
+    states = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+    schedule = growrl.Schedule(plan=[THIN], trigger="fixed", every=1, target_parameters=100)
+    given = {"optimizer": torch.optim.Adam, "batches": lambda: states}
+    best = finish(growrl.Tracker(growrl.wrap(net, states), schedule, **given))
+    assert growrl.size(best).parameters <= 100  # masks would leave the norm's 80 and 43 biases
+
+    net[0].requires_grad_(False)
+    with pytest.raises(growrl.GrowrlError), pytest.warns(growrl.surgery.LeftAloneWarning):
+        growrl.Tracker(net, schedule.replace(target_parameters=20), **given)
+
+
+def test_a_share_that_leaves_nothing_to_cut_is_refused():
+    with pytest.raises(growrl.GrowrlError, match="Give a share under 100%"):
+        growrl.Schedule(target_macs="100%")

@@ -9,6 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from growrl.errors import GrowrlError, StoppedError
 from growrl.files import OwnFiles, PathLike, as_path
+from growrl.options import TARGETS
 from growrl.runs.toml_files import dump_settings
 from growrl.studies.arms import checked_arm
 from growrl.studies.design import Treatment, dense_treatment
@@ -131,8 +132,9 @@ def _rematch(search: Search, winners: list[Treatment]) -> Sweep:
     dense, rivals, arms = checked_arm(design, dense_treatment(), seeds), {}, []
     for winner in winners:
         sized = replace(default, name=f"default at the size of {winner.name}", size=winner.size)
-        if "target_parameters" in (schedule := winner.settings.get("schedule", {})):
-            sized = sized.changed(schedule={"target_parameters": schedule["target_parameters"]})
+        schedule = winner.settings.get("schedule", {})
+        if targets := {key: schedule[key] for key in TARGETS if key in schedule}:
+            sized = sized.changed(schedule=targets)
         same = (sized.size, sized.settings) == (default.size, default.settings)
         rival = checked_arm(design, default if same else sized, seeds)
         arms.append(checked_arm(design, winner, seeds))

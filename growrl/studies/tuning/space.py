@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 
 from growrl.errors import GrowrlError, SettingError, within
-from growrl.options import Options, clean_keys, read_share
+from growrl.options import TARGETS, Options, clean_keys, read_share
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment
@@ -190,8 +190,8 @@ class Space:
         ranges: dict[str, Any] = {
             f"schedule.{key}": value for key, value in schedule_ranges.items() if key not in fixed
         }
-        sized = self.default.size or "target_parameters" in fixed
-        sized = sized or "schedule.target_parameters" in given
+        sized = self.default.size or any(key in fixed for key in TARGETS)
+        sized = sized or any(f"schedule.{key}" in given for key in TARGETS)
         if self._spec.tune.objective == "pareto" and not sized:
             ranges["size"] = {"low": 0.02, "high": 0.5, "log": True}
         if "strategy" in given:

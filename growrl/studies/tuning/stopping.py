@@ -39,9 +39,14 @@ def recent_return(job: Job, run: RunFolder, frame: int) -> float | None:
     """The mean of the last validations up to `frame`, if all were within the size budget."""
     if not run.validations.exists():
         return None
-    frames, returns, sizes = read_columns(run.validations, "frame", "return_mean", "parameters")
+    columns = "frame", "return_mean", "parameters", "macs"
+    table = dict(zip(columns, read_columns(run.validations, *columns), strict=True))
+    frames, returns = table["frame"], table["return_mean"]
     last = ((frames > job.frames.start) & (frames <= frame)).nonzero()[0][-_VALIDATIONS:]
-    target = job.settings.schedule.target_parameters
-    if len(last) < _VALIDATIONS or (target and sizes[last].max() > target):
+    # The logs do not have the bytes, so a trial with that target is never stopped early.
+    targets = job.settings.schedule.targets.items()
+    if len(last) < _VALIDATIONS or any(
+        key not in table or table[key][last].max() > limit for key, limit in targets
+    ):
         return None
     return float(returns[last].mean())

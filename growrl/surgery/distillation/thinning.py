@@ -61,7 +61,9 @@ class Thinning:
         prices, scores = {key: list[Tensor]() for key in self.limits}, []
         for stage, layer in hosts.items():
             live, weight = effective_weight(stage).flatten().cpu() != 0, weight_of(stage)
-            uses = {"parameters": 1, "macs": macs[analysis.names[layer]] // count_multiplied(layer)}
+            # A layer has no weight left if its last one fed a unit that was removed.
+            places = macs[analysis.names[layer]] // max(count_multiplied(layer), 1)
+            uses = {"parameters": 1, "macs": max(places, 1)}
             for key in prices:
                 prices[key].append(live * uses[key])
             # A weight of a convolution takes more of a budget of multiply-adds than others do.
@@ -91,8 +93,8 @@ class Thinning:
             most = len(hosts) - 1 + bisect_left(range(len(hosts), most + 1), True, key=too_large)
             if most < len(hosts):
                 raise TooLargeError(
-                    "Even with one weight in each layer, the network is over its target. "
-                    "Raise the target, or give a smaller student."
+                    "Even with one weight in each layer that can be masked, the network is over "
+                    "its target. Raise the target, or give a smaller student."
                 )
         self._keep(self.edit, analysis, order, most)
 

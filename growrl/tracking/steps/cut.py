@@ -36,4 +36,5 @@ class Cut(LayerStep):
             if target is None:
                 raise
             # The target binds even where growth elsewhere has put it out of the step's reach.
-            growrl.prune(net, target_parameters=size, seed=context.seed)
+            if not context.budget:  # which the tracker enforces after the last stage
+                growrl.prune(net, target_parameters=size, seed=context.seed)

@@ -30,10 +30,17 @@ class Prune(Cut):
 
     def check(self, net: Network, context: Context) -> None:
         self.check_layers(net, "dendrites" if self.dendritic else "prune")
-        if target := context.target_parameters:
+
+        def to_size(net: Network, size: int) -> None:
             # Where dendrites do not suffice, units go from any layer.
-            layers = None if self.dendritic else self.layers
-            growrl.prune(growrl.surgery.copy_of(net), target_parameters=target, layers=layers)
+            growrl.prune(
+                net, target_parameters=size, layers=None if self.dendritic else self.layers
+            )
+
+        if context.target_parameters:
+            to_size(growrl.surgery.copy_of(net), context.target_parameters)
+        if context.budget:
+            context.budget.require_reach(net, to_size)
 
     def cut(self, net: Network, context: Context) -> "growrl.surgery.Change":
         return growrl.prune(

@@ -20,6 +20,11 @@ class Sparsify(Cut):
         self.check_layers(net, "sparsify")
         if context.target_parameters:
             self.cut(growrl.surgery.copy_of(net), context)
+        if context.budget:
+            context.budget.require_reach(
+                net,
+                lambda net, size: growrl.sparsify(net, target_parameters=size, layers=self.layers),
+            )
 
     def cut(self, net: Network, context: Context) -> "growrl.surgery.Change":
         sparsity = self.sparsity

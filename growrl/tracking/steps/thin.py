@@ -16,11 +16,28 @@ class Thin(Distill):
     def completes_cut(self) -> bool:
         return False
 
+    def check(self, net: Network, context: Context) -> Network | None:
+        surgery, student = growrl.surgery, super().check(net, context)
+        start = net if student is None else student
+        surgery.NetworkAnalysis(start).select("sparsify", None)
+        if target := context.target_parameters:
+            try:
+                growrl.sparsify(surgery.copy_of(start), target_parameters=target)
+            except surgery.OutOfReachError:
+                growrl.prune(surgery.copy_of(start), target_parameters=target)
+        return student
+
     def apply(self, net: Network, context: Context) -> None:
-        start = self.check(net, context) or net
-        if context.budget:
-            self.teach(net, context, **context.budget.thinning(start))
-        else:
-            share = (1 - self.sparsity) ** 0.5**context.failures
-            own = max(1, round(share * growrl.surgery.count_parameters(start)))
-            self.teach(net, context, target_parameters=context.target_parameters or own)
+        start, target = super().check(net, context) or net, context.target_parameters
+        share = (1 - self.sparsity) ** 0.5**context.failures
+        size = target or max(1, round(share * growrl.surgery.count_parameters(start)))
+        targets = context.budget.thinning(start) if context.budget else {"target_parameters": size}
+        try:
+            self.teach(net, context, **targets)
+        except growrl.surgery.TooLargeError as error:
+            if target is None:
+                raise growrl.NothingToDoError("masks cannot remove that much") from error
+            # The target binds, so whole units go. The tracker does that for a whole budget.
+            self.teach(net, context)
+            if not context.budget:
+                growrl.prune(net, target_parameters=target, seed=context.seed)
