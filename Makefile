@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+# The test tools are installed without bytecode, so Python must be free to write what it uses.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs site install
 
 # Each demo gets a new folder under runs/.

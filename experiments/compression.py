@@ -2,9 +2,9 @@
 
     python -m experiments.compression [GAME...]
 
-It goes on where it stopped, and adds a row for each student to results/compression.csv. The 1%
-student of each shipped teacher goes to checkpoints/. With no game, it also prints the table and
-draws the README's plot. A teacher's three students take about seven minutes on a core.
+It goes on where it stopped, adds a row for each student to results/compression.csv, and keeps the
+students in results/students/. With no game, it also prints the table, and copies the 1% student of
+each shipped teacher to checkpoints/. A teacher's three students take about ten minutes on a core.
 """
 
 import csv
@@ -17,17 +17,23 @@ from pathlib import Path
 import numpy as np
 
 import growrl
-from experiments.teachers import KEPT, SEEDS
+from experiments.teachers import KEPT, SEEDS, SHIPPED
 from growrl.agents.names import GAMES
-from growrl.studies.intervals import Estimate, Sample, across_games
+from growrl.runtime import load_policy
+from growrl.studies.intervals import Estimate, Sample, across_games, ratio_of_means
 
 TABLE = Path(__file__).parent / "results" / "compression.csv"
 # One command each. Budgets in one list share the teacher's states, and their minutes are the mean.
 COMMANDS = (("parameters", ("1%", "0.5%")), ("macs", ("10%",)))
+BUDGETS = [f"{share} {key}" for key, shares in COMMANDS for share in shares]
 
 
 def stored() -> list[dict[str, str]]:
     return list(csv.DictReader(TABLE.read_text().splitlines())) if TABLE.exists() else []
+
+
+def student_path(game: str, seed: int, budget: str) -> Path:
+    return KEPT.with_name("students") / f"{game}-seed{seed}-{budget.replace('% ', '-')}.safetensors"
 
 
 def compress(game: str, seed: int, key: str, shares: tuple[str, ...], scratch: Path) -> None:
@@ -44,7 +50,7 @@ def compress(game: str, seed: int, key: str, shares: tuple[str, ...], scratch: P
             | {"return": result.student_test.mean, "sem": f"{result.student_test.sem:.2f}"}
             | {"teacher_return": result.teacher_test.mean, "minutes": f"{minutes:.1f}"}
         )
-        kept = KEPT.with_name("students") / f"{game}-seed{seed}-{share[:-1]}-{key}.safetensors"
+        kept = student_path(game, seed, f"{share} {key}")
         kept.parent.mkdir(exist_ok=True)
         shutil.copyfile(result.policy_path, kept)
     with TABLE.open("a") as file:
@@ -67,6 +73,20 @@ def relative(budget: str) -> Estimate:
     return across_games(samples(budget))[0]
 
 
+def print_table() -> None:
+    for budget in BUDGETS:
+        ratios = [f"{ratio_of_means(sample).value:.2f}" for sample in samples(budget)]
+        overall = "{:.2f} [{:.2f}, {:.2f}]".format(*relative(budget))
+        minutes = max(float(row["minutes"]) for row in stored() if row["budget"] == budget)
+        print(f"| {budget} | {' | '.join(ratios)} | {overall} | at most {minutes} minutes |")
+
+
+def ship(game: str) -> None:
+    seed = load_policy(SHIPPED / f"{game}.safetensors").info["seed"]
+    shipped = SHIPPED.parent / f"{game}-1-percent.safetensors"
+    shutil.copyfile(student_path(game, seed, "1% parameters"), shipped)
+
+
 def main(games: list[str]) -> None:
     for game in games or GAMES:
         for seed in SEEDS:
@@ -75,6 +95,10 @@ def main(games: list[str]) -> None:
                 if not any(tuple(each.values())[:3] == row for each in stored()):
                     with tempfile.TemporaryDirectory() as scratch:
                         compress(game, seed, key, shares, Path(scratch))
+    if not games:
+        print_table()
+        for game in GAMES:
+            ship(game)
 
 
 if __name__ == "__main__":

@@ -38,8 +38,9 @@ SETTINGS = CompressionSettings(target_parameters="1%", seed=TUNING_SEED)
 
 
 def by_magnitude(thinning: Thinning, losses: dict, progress: float, cut=Thinning.cut) -> None:
-    """Each weight relative to its layer's others. Raw magnitudes would empty the output layer."""
-    cut(thinning, {w: w.square() / w[w != 0].square().mean() for w in losses}, progress)
+    """As `sparsify` does it: each layer keeps its largest weights, in proportion to its sizes."""
+    ranks = {w: w.abs().flatten().argsort(descending=True).argsort().view_as(w) for w in losses}
+    cut(thinning, {w: sum(w.shape) / (1 + rank) for w, rank in ranks.items()}, progress)
 
 
 def students(game: str, found: search.Search, size: int) -> Iterator[tuple[str, nn.Module]]:
