@@ -9,9 +9,8 @@ are scored on 200 validation episodes that no choice has seen.
 import csv
 import sys
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
-from unittest import mock
 
 from torch import nn
 
@@ -30,17 +29,10 @@ from growrl.policies.budgets import Budget
 from growrl.runs.assembly import isolated_torch
 from growrl.runs.observer import Observer
 from growrl.runs.settings import Settings
-from growrl.surgery.distillation.thinning import Thinning
 
 TABLE = Path(__file__).parent / "results" / "compression-ablation.csv"
 EPISODES = 200
 SETTINGS = CompressionSettings(target_parameters="1%", seed=TUNING_SEED)
-
-
-def by_magnitude(thinning: Thinning, losses: dict, progress: float, cut=Thinning.cut) -> None:
-    """As `sparsify` does it: each layer keeps its largest weights, in proportion to its sizes."""
-    ranks = {w: w.abs().flatten().argsort(descending=True).argsort().view_as(w) for w in losses}
-    cut(thinning, {w: sum(w.shape) / (1 + rank) for w, rank in ranks.items()}, progress)
 
 
 def students(game: str, found: search.Search, size: int) -> Iterator[tuple[str, nn.Module]]:
@@ -57,13 +49,7 @@ def students(game: str, found: search.Search, size: int) -> Iterator[tuple[str, 
         return net
 
     yield "a plain network of that size", taught(Sizer(game, dueling=False).fit("conv:6-2x8", size))
-    for name, ranking in (
-        ("a shell, thinned by magnitude", mock.patch.object(Thinning, "cut", by_magnitude)),
-        ("by magnitude and second moment", nullcontext()),
-    ):
-        with ranking:
-            net = taught(grid_shell(size), target_parameters=size)
-        yield name, net
+    yield "a shell, thinned to that size", taught(grid_shell(size), target_parameters=size)
     chosen = found.students(Budget({"parameters": size}))[0]
     yield "with the regret", found.seen[0].net
     unrefined = [candidate for candidate in found.seen if not candidate.round]
