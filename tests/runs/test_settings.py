@@ -65,7 +65,9 @@ def test_a_short_budget_scales_the_schedule():
 @pytest.mark.parametrize("strategy", PLANS)
 @pytest.mark.parametrize("frames", [1, 999, 3_000_000])
 def test_config_toml_gives_the_same_settings_back(tmp_path, recipe, strategy, frames):
-    settings = resolve({"env": "asterix", "recipe": recipe, "strategy": strategy, "frames": frames})
+    limit = {"schedule": {"max_parameters": 6600}} if strategy == "start-small" else {}
+    given = {"env": "asterix", "recipe": recipe, "strategy": strategy, "frames": frames}
+    settings = resolve(given | limit)
     folder = RunFolder(tmp_path)
     folder.write_settings(settings, None)
     assert recorded_settings(folder.path) == settings == resolve(read_settings(folder.config))

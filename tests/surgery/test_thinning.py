@@ -85,3 +85,17 @@ def test_thinning_goes_on_when_a_layer_has_lost_its_last_weight():
     surgery.set_mask(net.hidden[1], net.hidden[1], net.hidden[1].weight != 0)
     growrl.distill(net, VALUES, STATES, steps=1000, target_macs=20, **QUICK)
     assert growrl.size(net).macs <= 20
+
+
+@pytest.mark.parametrize("name", ["mlp:200", "mlp:40x40"])
+@pytest.mark.parametrize("steps", [2, 3000])
+def test_thinning_fills_its_target(name, steps):
+    change = growrl.distill(mlp(name), VALUES, STATES, steps=steps, target_parameters=300, **QUICK)
+    assert 292 <= change.parameters_after <= 300
+
+
+def test_the_trial_cuts_leave_the_weights_that_stay_as_they_were():
+    net = mlp("mlp:40")
+    growrl.distill(net, VALUES, STATES, steps=1, target_parameters=500, **QUICK)
+    for layer in net.hidden[0], net.head:
+        assert torch.equal(layer.weight != 0, layer.weight_mask)

@@ -111,9 +111,9 @@ def remember(net: nn.Module, *, weights: bool) -> Callable[[], None]:
 
 
 @contextmanager
-def borrowed(net: nn.Module) -> Iterator[None]:
-    """Undo, on leaving, all but writes into parameters: structure, mode, buffers, attributes."""
-    put_back = remember(net, weights=False)
+def borrowed(net: nn.Module, *, weights: bool = False) -> Iterator[None]:
+    """Undo changes of structure, mode, buffers and attributes on leaving, and perhaps `weights`."""
+    put_back = remember(net, weights=weights)
     try:
         yield
     finally:

@@ -76,27 +76,28 @@ class Thinning:
         most = max(int((torch.cat(scores) >= 0).sum()), len(hosts))
 
         def too_large(count: int) -> bool:
-            with borrowed(net):
+            with borrowed(net, weights=True):
                 self._keep(Edit(net), analysis, order, count)
                 found = vars(size(net))
                 within = all(found[key] <= limit for key, limit in self.limits.items())
                 return not (within and (self.fits is None or self.fits(net)))
 
-        if progress < 1:
-            for key, limit in self.limits.items():
-                spent = torch.cat(prices[key])[order].cumsum(0)
-                # The cuts are deep at first, and gentle at the end.
-                allowed = limit * (self._start[key] / limit) ** ((1 - progress) ** 2)
-                room = max(allowed - (present[key] - int(spent[-1])), allowed / 2)
-                most = min(most, max(int((spent <= room).sum()), len(hosts)))
-        else:
-            most = len(hosts) - 1 + bisect_left(range(len(hosts), most + 1), True, key=too_large)
-            if most < len(hosts):
+        count = most
+        for key, limit in self.limits.items():
+            spent = torch.cat(prices[key])[order].cumsum(0)
+            # The cuts are deep at first, and gentle at the end.
+            allowed = limit * (self._start[key] / limit) ** ((1 - progress) ** 2)
+            room = max(allowed - (present[key] - int(spent[-1])), allowed / 2)
+            count = min(count, max(int((spent <= room).sum()), len(hosts)))
+        # Units go with their last reader, so an earlier cut could go past the limits, too.
+        if progress == 1 or (count < most and not too_large(count)):
+            count = len(hosts) - 1 + bisect_left(range(len(hosts), most + 1), True, key=too_large)
+            if count < len(hosts):
                 raise TooLargeError(
                     "Even with one weight in each layer that can be masked, the network is over "
                     "its target. Raise the target, or give a smaller student."
                 )
-        self._keep(self.edit, analysis, order, most)
+        self._keep(self.edit, analysis, order, count)
 
     def _hosts(self) -> dict[nn.Module, nn.Module]:
         return {stage: layer for layer in self._layers for stage in stages_of(layer)}
