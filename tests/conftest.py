@@ -8,6 +8,14 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 
 
 @pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test draws the same numbers, whichever tests ran before it in its process."""
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def screen_figures_only(monkeypatch):
     """Drawing each figure for a paper too would double the time of every report."""
     from growrl.studies.report import drawing  # numpy must load after the settings above

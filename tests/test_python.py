@@ -125,7 +125,7 @@ def test_compress_takes_a_module_and_a_share(budget):
     ("given", "message"),
     [
         ({}, "a module names none"),
-        ({"env": "CartPole-v1", "target_parameters": "100%"}, "has only 58 parameters"),
+        ({"env": "CartPole-v1", "target_parameters": 58}, "has only 58 parameters"),
         ({"env": "CartPole-v1", "target_parameters": "0,5"}, "decimal point"),
         ({"env": "CartPole-v1", "out": "t.safetensors"}, "exists"),
         ({"env": "Three-v0"}, "has 3 actions"),

@@ -126,7 +126,8 @@ def _rows(node: Node, weight: Shape, x: Array) -> Array:
     if node.op == "conv":
         fill = node.attributes.get("padding_mode", 0.0)
         x = patches(Geometry.of(node, weight[2:]), x.shape, fill, inputs)(x).swapaxes(1, 2)
-    return np.pad(x.reshape(-1, inputs), [(0, 0), (0, 1)], constant_values=1)
+    # In float32, the errors in the products of inputs that hardly vary would outweigh the damping.
+    return np.pad(x.reshape(-1, inputs).astype(np.float64), [(0, 0), (0, 1)], constant_values=1)
 
 
 def _fit(matrix: Array, products: Array, drift: Array, as_bytes: bool) -> Array:

@@ -53,3 +53,11 @@ def test_a_few_states_do_little_harm(count, path):
     growrl.export(net, path, "int8", states=boards(count))
     expected = net(boards(50)).detach()
     np.testing.assert_allclose(load_policy(path).q_values(boards(50)), expected, atol=0.01)
+
+
+def test_a_wide_layer_whose_inputs_never_vary_can_be_fitted(path):
+    net = torch.nn.Sequential(torch.nn.Linear(600, 3))
+    states = torch.rand(600).repeat(2000, 1)
+    growrl.export(growrl.wrap(net, states[:1]), path, "int8", states=states)
+    values = load_policy(path).q_values(states.numpy())
+    np.testing.assert_allclose(values, net(states).detach(), atol=1e-3)
