@@ -3,15 +3,18 @@
     python -m experiments.compression_ablation [GAME...]
 
 It goes on where it stopped, adds to results/compression-ablation.csv and prints the table. Students
-are scored on 200 validation episodes that no choice has seen.
+are scored on 200 validation episodes that no choice has seen. Each is made three times, from other
+states and weights, since two students of one method differ about as much as two methods do.
 """
 
 import csv
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
 import growrl
@@ -31,20 +34,21 @@ from growrl.runs.observer import Observer
 from growrl.runs.settings import Settings
 
 TABLE = Path(__file__).parent / "results" / "compression-ablation.csv"
-EPISODES = 200
-SETTINGS = CompressionSettings(target_parameters="1%", seed=TUNING_SEED)
+EPISODES, SEEDS = 200, range(TUNING_SEED, TUNING_SEED + 3)
 
 
-def students(game: str, found: search.Search, size: int) -> Iterator[tuple[str, nn.Module]]:
-    states, values = found.taught
+def students(
+    game: str, found: search.Search, size: int, settings: CompressionSettings
+) -> Iterator[tuple[str, nn.Module]]:
+    (states, values), seed = found.taught, settings.seed
 
     def taught(network: str, *, gates: bool = False, **given: object) -> nn.Module:
-        net = build_student(network, states[:1], values.shape[1], TUNING_SEED)
+        net = build_student(network, states[:1], values.shape[1], seed)
         if gates:
-            growrl.add_dendrites(net, "conv", kind="gating", seed=TUNING_SEED)
+            growrl.add_dendrites(net, "conv", kind="gating", seed=seed)
         compile_distillation(net)
         usual = {"learning_rate": search.FIRST_RATE, "value_weight": search.VALUE_WEIGHT}
-        usual |= {"steps": SETTINGS.steps, "temperature": found.temperature, "seed": TUNING_SEED}
+        usual |= {"steps": settings.steps, "temperature": found.temperature, "seed": seed}
         growrl.distill(net, values, states, **usual, **given)
         return net
 
@@ -59,19 +63,18 @@ def students(game: str, found: search.Search, size: int) -> Iterator[tuple[str, 
     yield "with the regret, and gating dendrites", taught(grid_shell(size), gates=True, **given)
 
 
-def measure(game: str) -> list[list[object]]:
-    teacher = read_teacher(KEPT / f"{game}-seed{TUNING_SEED}.safetensors", SETTINGS)
+def measure(game: str, seed: int) -> list[list[object]]:
+    settings = CompressionSettings(target_parameters="1%", seed=seed)
+    teacher = read_teacher(KEPT / f"{game}-seed{TUNING_SEED}.safetensors", settings)
     with isolated_torch(Settings(env=game)), closing(teacher.protocol.make_environment()) as env:
-        found = search.Search(teacher, env, SETTINGS, Observer())
+        found = search.Search(teacher, env, settings, Observer())
         size, rows, scores = found.meet_teacher().size.parameters // 100, [], {}
-        for name, net in [("teacher", teacher.net), *students(game, found, size)]:
-            act, seeds = (
-                greedy_actor(net, *dimensions(env)[:2]),
-                EpisodeSeeds(TUNING_SEED, "validation"),
-            )
+        seeds = EpisodeSeeds(seed, "validation")
+        for name, net in [("teacher", teacher.net), *students(game, found, size, settings)]:
             if net not in scores:
+                act = greedy_actor(net, *dimensions(env)[:2])
                 scores[net] = evaluate(act, env, seeds, EPISODES, first=JUDGING_EPISODE)
-            rows.append([game, name, f"{scores[net].mean:.2f}", f"{scores[net].sem:.2f}"])
+            rows.append([game, seed, name, f"{scores[net].mean:.2f}"])
             print(*rows[-1], flush=True)
     return rows
 
@@ -81,18 +84,20 @@ def stored() -> list[list[str]]:
 
 
 def main(games: list[str]) -> None:
-    for game in games or TUNING_GAMES:
-        if not any(row[0] == game for row in stored()):
-            new = measure(game)
+    for game, seed in product(games or TUNING_GAMES, SEEDS):
+        if not any(row[:2] == [game, str(seed)] for row in stored()):
+            new = measure(game, seed)
             with TABLE.open("a") as file:
-                header = [] if file.tell() else [["game", "student", "return", "sem"]]
+                header = [] if file.tell() else [["game", "seed", "student", "return"]]
                 csv.writer(file, lineterminator="\n").writerows(header + new)
-    own = {game: float(mean) for game, name, mean, _ in stored() if name == "teacher"}
-    for name in dict.fromkeys(row[1] for row in stored()):
-        rows = [(game, float(m), float(sem)) for game, other, m, sem in stored() if other == name]
-        cells = [f"{mean / own[game]:.2f} ± {sem / own[game]:.2f}" for game, mean, sem in rows]
-        print(f"| {name} | {' | '.join(cells)} |")
-    print("The columns are", ", ".join(own))
+    returns: dict[str, dict[str, list[float]]] = {}
+    for game, _, name, mean in sorted(stored(), key=lambda row: row[0]):
+        returns.setdefault(name, {}).setdefault(game, []).append(float(mean))
+    for name, own in returns.items():
+        shares = [np.array(own[game]) / np.mean(returns["teacher"][game]) for game in own]
+        cells = [f"{share.mean():.2f} ± {share.std(ddof=1):.2f}" for share in shares]
+        print(f"| {name} | {' | '.join(cells)} | {np.mean([s.mean() for s in shares]):.2f} |")
+    print("The columns are", ", ".join(returns["teacher"]), "and their mean.")
 
 
 if __name__ == "__main__":
