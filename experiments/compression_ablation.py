@@ -53,13 +53,13 @@ def students(
         return net
 
     yield "a plain network of that size", taught(Sizer(game, dueling=False).fit("conv:6-2x8", size))
-    yield "a shell, thinned to that size", taught(grid_shell(size), target_parameters=size)
     chosen = found.students(Budget({"parameters": size}))[0]
+    yield "a shell, thinned to that size", found.seen[1].net
     yield "with the regret", found.seen[0].net
     unrefined = [candidate for candidate in found.seen if not candidate.round]
-    yield "the better of two shells", max(unrefined, key=lambda c: c.validation.mean).net
+    yield "the better of those two", max(unrefined, key=lambda c: c.validation.mean).net
     yield "and of two refinements (the default)", chosen.net
-    given = {"target_parameters": size, "regret_weight": search.REGRET_WEIGHTS[0]}
+    given = {"target_parameters": size, "regret_weight": search.REGRET_WEIGHT}
     yield "with the regret, and gating dendrites", taught(grid_shell(size), gates=True, **given)
 
 

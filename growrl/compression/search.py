@@ -30,7 +30,7 @@ from growrl.surgery.distillation.thinning import TooLargeError
 
 FIRST_RATE, _REFINING_RATE = 2e-2, 5e-3
 _REFINING_SHARE = 0.25  # of the steps, in each round
-REGRET_WEIGHTS = (3.0, 0.5)  # one for each shell, since which serves best differs by game
+REGRET_WEIGHT = 3.0  # for one of two students, since it helps in some games and harms in others
 VALUE_WEIGHT = 0.01  # enough to keep the values' scale, and little of the student's capacity
 # As a share of the usual gap between the best value and the mean of the others. On MinAtar that gap
 # is 0.1 to 0.2, and a temperature of about 0.1 taught best.
@@ -40,7 +40,7 @@ _CLOSE_ENOUGH = 1.3  # the search for the smallest student ends when its bounds 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A network that was thinned from the shell `name`, after `round` refinements."""
+    """A network after `round` refinements. `name` gives the shell that it was thinned from."""
 
     name: str
     round: int
@@ -109,8 +109,8 @@ class Search:
         """The best candidate of each shell, the best first."""
         settings, data = self._settings, [self.taught]
         seeder, nets = np.random.default_rng(settings.seed), dict[str, nn.Module]()
-        names = shells_for(weights_within(budget.limits), self._shape, self._actions)
-        shells = dict(zip(names, REGRET_WEIGHTS, strict=False))
+        first, second = shells_for(weights_within(budget.limits), self._shape, self._actions)
+        regretful = f"{first} with regret"
         seen = self.seen = list[Candidate]()
 
         def teach(name: str, net: nn.Module, number: int, **thinning: Any) -> None:
@@ -123,15 +123,15 @@ class Search:
                 learning_rate=_REFINING_RATE if number else FIRST_RATE,
                 temperature=self.temperature,
                 value_weight=VALUE_WEIGHT,
-                regret_weight=shells.get(name, 0),
+                regret_weight=REGRET_WEIGHT if name == regretful else 0,
                 seed=int(seeder.integers(2**31)),
                 **thinning,
             )
             nets[name] = net
             seen.append(self._validated(name, number, self._standardise.folded_into(net)))
 
-        for name in shells:
-            net = build_student(name, self._example, self._actions, part_seed(settings.seed, name))
+        for name, shell in (regretful, first), (second, second):
+            net = build_student(shell, self._example, self._actions, part_seed(settings.seed, name))
             with suppress(TooLargeError):
                 teach(name, net, 0, **budget.thinning(net))
         if not seen:

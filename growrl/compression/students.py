@@ -28,13 +28,13 @@ def is_screens(observation: tuple[int, ...]) -> bool:
 
 
 def shells_for(weights: int, observation: tuple[int, ...], actions: int) -> list[str]:
-    """Networks from which to thin a student of about `weights`. Which is best differs by task."""
+    """The networks from which to thin two students of about `weights`."""
     if is_screens(observation):
         width = max(2, round(math.sqrt(weights) / 4))
-        return [f"pixels:{width}-{width}-{width}x{2 * width}"]
+        return 2 * [f"pixels:{width}-{width}-{width}x{2 * width}"]
     if is_grid(observation):
         places = (observation[0] - 2) * (observation[1] - 2)
-        return [grid_shell(size, places) for size in (weights, min(5 * weights, weights + 5000))]
+        return 2 * [grid_shell(weights, places)]
     size, outer = _SURPLUS * weights, math.prod(observation) + actions
     deep = max(2, round(math.sqrt(size + outer**2 / 4) - outer / 2))
     return [f"mlp:{max(2, size // outer // 2)}", f"mlp:{deep}x{deep}"]

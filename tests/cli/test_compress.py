@@ -60,7 +60,7 @@ def test_the_student_acts_and_values_as_its_teacher(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("env", "network", "budget", "shapes"),
     [
-        ("breakout", "conv:8x32", 2000, ["conv:32-7x53", "conv:32-9x73"]),
+        ("breakout", "conv:8x32", 2000, ["conv:32-7x53 with regret:", "conv:32-7x53:"]),
         ("PongNoFrameskip-v4", "atari:8-8-8x16", 3000, ["pixels:14-14-14x28"]),
     ],
 )
