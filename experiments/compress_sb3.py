@@ -28,6 +28,7 @@ DQN_SETTINGS = {
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
+    folder.mkdir(parents=True, exist_ok=True)
     for algorithm, settings in ((PPO, {}), (DQN, DQN_SETTINGS)):
         agent = folder / f"{algorithm.__name__}.zip"
         if not agent.exists():

@@ -32,14 +32,16 @@ def load_agent(
     """`stated` says that the user has given the statistics, or said that there are none."""
     data, weights = _read(path)
     options = data.get("policy_kwargs") or {}
-    if data.get("_last_original_obs") is not None and not stated:
+    is_dqn = "q_net.q_net.0.weight" in weights
+    # A DQN fills this field with or without VecNormalize, so its zip does not tell.
+    if data.get("_last_original_obs") is not None and not (stated or is_dqn):
         raise SettingError(
             "statistics",
             f"{path} was trained under VecNormalize, whose statistics are not in the zip.",
             'Save them with numpy.savez("stats.npz", mean=env.obs_rms.mean, var=env.obs_rms.var), '
             "and pass --statistics stats.npz; or --statistics none if it had norm_obs=False.",
         )
-    if "q_net.q_net.0.weight" in weights:
+    if is_dqn:
         activation = _activation(options, "ReLU", path)
         reader = _under(weights, "q_net.features_extractor.")
         layers = _stack(_under(weights, "q_net.q_net."), activation)[:-1]

@@ -95,9 +95,10 @@ class Extractor(nn.Module):
 
 def sb3_agent(path, algorithm, env, policy="MlpPolicy", **options):
     sb3 = pytest.importorskip("stable_baselines3")
-    small = {"buffer_size": 10} if algorithm == "DQN" else {}
-    model = getattr(sb3, algorithm)(policy, env, policy_kwargs=options, seed=0, **small)
-    model.save(path)
+    small = {"DQN": {"buffer_size": 10}, "PPO": {"n_steps": 4, "batch_size": 4, "n_epochs": 1}}
+    given = {"policy_kwargs": options, "seed": 0, **small.get(algorithm, {})}
+    model = getattr(sb3, algorithm)(policy, env, **given)
+    model.learn(4).save(path)  # the zip of an agent that has played holds more fields
     return model
 
 
