@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
 
 import growrl
 
@@ -32,7 +34,11 @@ def main(folder: Path) -> None:
     for algorithm, settings in ((PPO, {}), (DQN, DQN_SETTINGS)):
         agent = folder / f"{algorithm.__name__}.zip"
         if not agent.exists():
-            algorithm("MlpPolicy", "CartPole-v1", seed=0, **settings).learn(50_000).save(agent)
+            # A DQN's return comes and goes, so the best agent is kept rather than the last.
+            env = make_vec_env("CartPole-v1", seed=1)
+            best = EvalCallback(env, eval_freq=2500, best_model_save_path=str(folder), verbose=0)
+            algorithm("MlpPolicy", "CartPole-v1", seed=0, **settings).learn(50_000, best)
+            (folder / "best_model.zip").rename(agent)
         out = agent.with_suffix(".safetensors")
         found = growrl.compress(
             agent, env="CartPole-v1", target_parameters=100, out=out, overwrite=True

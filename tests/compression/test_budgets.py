@@ -40,7 +40,8 @@ def test_a_comma_that_may_be_part_of_a_number_makes_no_list(given):
 def test_a_student_for_a_board_fills_a_budget_of_multiply_adds(tmp_path):
     source = teacher_file(tmp_path / "t.safetensors", "seaquest", "conv:8x32")
     result = growrl.compress(source, target_macs=9000, out=tmp_path / "s.safetensors", **QUICK)
-    assert all(8900 < student.size.macs <= 9000 for student in result.students)
+    # One more weight would bring back a whole unit, or a channel with its 64 places.
+    assert all(8700 < student.size.macs <= 9000 for student in result.students)
     assert growrl.runtime.load_policy(result.policy_path).macs == result.students[0].size.macs
 
 
