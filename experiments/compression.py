@@ -4,7 +4,7 @@
 
 It goes on where it stopped, adds a row for each student to results/compression.csv, and keeps the
 students in results/students/. With no game, it also prints the table, and copies the 1% student of
-each shipped teacher to checkpoints/. A teacher's three students take about ten minutes on a core.
+each shipped teacher to checkpoints/. A teacher's three students take about five minutes on a core.
 """
 
 import csv
