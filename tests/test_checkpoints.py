@@ -18,10 +18,10 @@ ROOT = Path(__file__).parents[1]
 
 def assert_scores_what_it_says(path, game):
     # Another processor may round a near tie the other way, which changes that episode. The games
-    # with long episodes play only a part of them, and so have a larger standard error.
-    episodes = {"asterix": 25, "breakout": 100, "freeway": 4}.get(game, 16)
+    # with long episodes play only a quarter of them, which doubles the standard error.
+    episodes, errors = (100, 1) if game in ("asterix", "breakout") else (25, 4)
     test = load_policy(path).info["test"]
-    tolerance = (1 if episodes == 100 else 2.5 * (100 / episodes) ** 0.5) * test["return_sem"]
+    tolerance = errors * test["return_sem"]
     found = evaluate(path, episodes=episodes).mean
     assert found == pytest.approx(test["return_mean"], abs=tolerance)
 
