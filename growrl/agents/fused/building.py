@@ -120,12 +120,16 @@ class Builder:
     def mix(
         self, source: Rows, sources: Places, outputs: Places, factor: float = 1.0, units: int = 0
     ) -> Rows:
+        pairs = np.stack([sources.ravel(), outputs.ravel()]).astype(np.int32)
+        pairs = pairs[:, np.lexsort((pairs[0], pairs[0] - pairs[1]))]
+        starts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(0))
         layer = mix.Mix(
             source=source,
             output=self._rows(source.count, units or int(outputs.max()) + 1, source.learns),
-            terms=sources.size,
-            sources=sources.ravel().astype(np.int32),
-            outputs=outputs.ravel().astype(np.int32),
+            runs=len(starts),
+            sources=pairs[0, starts],
+            outputs=pairs[1, starts],
+            lengths=np.diff(starts, append=sources.size).astype(np.int32),
             factor=factor,
         )
         return self._add(layer, mix)

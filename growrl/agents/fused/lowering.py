@@ -244,7 +244,7 @@ class Lowering:
         if 0 in axes and self._builder.varies(self._rows(x)):
             raise UncoveredError(f"it does not cover a {node.op} over the batch")
         kept = x.order.max(axes, keepdims=True)
-        order = np.arange(kept.size).reshape(kept.shape)
+        order = _ranks(kept)
         factor = kept.size / x.order.size if node.op == "mean" else 1.0
         outputs = np.broadcast_to(order, x.order.shape)
         rows = self._builder.mix(self._numbers(x), x.order, outputs, factor)
@@ -276,7 +276,10 @@ class Lowering:
         """`x` in rows that hold each of its elements once, and nothing else."""
         if _is_permutation(x.order, self._size(x)):
             return x
-        return _natural(self._arranged(self._flat(x), x.order.ravel()), x.order.shape)
+        # Neighbours stay neighbours, and whole copies follow each other: the kernel moves runs.
+        copy = _ranks(x.order) - np.searchsorted(np.sort(x.order, None), x.order)
+        order = _ranks(copy * self._size(x) + x.order)
+        return Value(self._arranged(self._flat(x), x.order.ravel()[order.argsort(None)]), order)
 
     def _arranged(self, x: Value, columns: Places) -> Rows:
         """Rows that have these columns of those of `x`."""
@@ -320,6 +323,11 @@ class Lowering:
 
 def _natural(rows: Rows | str, shape: tuple[int, ...]) -> Value:
     return Value(rows, np.arange(np.prod(shape, dtype=int)).reshape(shape))
+
+
+def _ranks(keys: Places) -> Places:
+    """Numbers the elements from 0, in the order of their keys."""
+    return keys.argsort(None, kind="stable").argsort().reshape(keys.shape)
 
 
 def _windows_of(cells: Places, kernel: list[int], strides: Any, spacings: Any) -> Places:
