@@ -262,6 +262,7 @@ SCHEDULES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.filterwarnings("ignore::growrl.errors.UnusedSettingWarning")
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(SCHEDULES, st.integers(0, 2**32))
 def test_any_plan_ends_within_its_budget_and_survives_a_restart(schedule, seed):

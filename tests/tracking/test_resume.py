@@ -11,6 +11,9 @@ from growrl.errors import GrowrlError, NothingToDoError
 from growrl.plugins import BUILT_IN
 from tests.tracking.training import FORCED, Run, same
 
+# A random schedule gives every step the same settings, whether it uses them or not.
+pytestmark = pytest.mark.filterwarnings("ignore::growrl.errors.UnusedSettingWarning")
+
 SCHEDULERS = {
     "none": None,
     "lambda": lambda o: schedulers.LambdaLR(o, lambda epoch: 1 / (1 + epoch)),
