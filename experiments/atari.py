@@ -20,7 +20,7 @@ TABLE = Path(__file__).parent / "results" / "atari.csv"
 GAMES, EPSILON = 30, 0.01
 RUNS = {
     **{f"pong-{seed}": {"game": "Pong", "seed": seed} for seed in range(3)},
-    "pong-0-again": {"game": "Pong", "seed": 0},  # for another kind of processor
+    **{f"pong-{seed}-again": {"game": "Pong", "seed": seed} for seed in range(3)},  # see below
     "pong-noisy-prioritised": {
         "game": "Pong",
         "noisy": True,

@@ -41,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _warn
             _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
     except (InterruptedWorkError, KeyboardInterrupt) as stop:
         _say(str(stop) or "interrupted")
         return 130
@@ -50,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         stopped = isinstance(error, StoppedError)
         _say(f"{'stopped' if stopped else 'error'}: {error}")
         return 1 if stopped else 2
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         _say(f"error: {where}{error.strerror or error}. Check the path and the free space.")

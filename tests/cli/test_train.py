@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -236,3 +237,13 @@ def test_atari_under_the_recipe_for_classic_control_is_pointed_out(capsys):
         == 0
     )
     assert "For Atari, add --recipe atari" in capsys.readouterr().out
+
+
+def test_a_reader_that_leaves_early_is_no_error_to_report():
+    policy = Path(__file__).parents[2] / "checkpoints" / "breakout.safetensors"
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "growrl", "inspect", str(policy)]
+    ended = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (ended.returncode, ended.stderr) == (1, "")
