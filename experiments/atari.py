@@ -20,7 +20,9 @@ TABLE = Path(__file__).parent / "results" / "atari.csv"
 GAMES, EPSILON = 30, 0.01
 RUNS = {
     **{f"pong-{seed}": {"game": "Pong", "seed": seed} for seed in range(3)},
-    **{f"pong-{seed}-again": {"game": "Pong", "seed": seed} for seed in range(3)},  # see below
+    # The table has these from another kind of processor, which rounds differently.
+    **{f"pong-{seed}-again": {"game": "Pong", "seed": seed} for seed in (0, 2)},
+    "pong-2-longer": {"game": "Pong", "seed": 2, "frames": "500k"},
     "pong-noisy-prioritised": {
         "game": "Pong",
         "noisy": True,
