@@ -33,7 +33,7 @@ def strategy_settings(strategy: Strategy, recipe: Recipe) -> dict[str, Any]:
         settings["schedule"]["cap_phases"] = True
         settings["scheduler"] = "plateau"
     if strategy == "start-small":
-        settings["schedule"] |= {"verdict": "always", "lr_restart": None}
+        settings["schedule"] |= {"verdict": "always", "lr_restart": None, "rewire_ratio": 0.06}
     return settings
 
 
