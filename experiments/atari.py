@@ -32,11 +32,12 @@ RUNS = {
     "boxing": {"game": "Boxing", "frames": "400k", "decay_to": 1},
     "qbert": {"game": "Qbert"},
 }
+# This is `pong-2-longer`, exported as float16.
+PONG_TEACHER = Path(__file__).parents[1] / "checkpoints" / "teachers" / "pong.safetensors"
 STUDENTS = {
-    "pong-1000": {"teacher": "pong-0", "target_parameters": 1000},
-    "qbert-5%": {"teacher": "qbert", "target_parameters": "5%"},
+    f"pong-{size}": {"teacher": PONG_TEACHER, "target_parameters": size} for size in (1000, 3000)
 }
-TEACHING = {"frames": "40k", "steps": 6000, "rounds": 1}
+TEACHING = {"frames": "60k", "steps": 12_000, "rounds": 3}
 
 
 def train(out: Path, game: str, **settings: object) -> tuple[Path, float]:
@@ -49,9 +50,9 @@ def train(out: Path, game: str, **settings: object) -> tuple[Path, float]:
     return out / "policy.safetensors", sum(seconds.values()) / 60
 
 
-def compress(out: Path, teacher: str, **budget: object) -> tuple[Path, float]:
+def compress(out: Path, teacher: Path, **budget: object) -> tuple[Path, float]:
     path, start = out.with_suffix(".safetensors"), time.perf_counter()
-    growrl.compress(out.with_name(teacher), out=path, overwrite=True, **budget, **TEACHING)
+    growrl.compress(teacher, out=path, overwrite=True, **budget, **TEACHING)
     return path, (time.perf_counter() - start) / 60
 
 

@@ -155,7 +155,7 @@ def test_report_on_tuning_needs_neither_runs_nor_storage(tuned, out):
     page = (out / "report/report.md").read_text()
     assert f"| {manifest(out).tuning.winners[0]}\\* |" in page
     assert "after 800 frames. Seeds: 1000." in page
-    assert "![tuning.png]" in page
+    assert "![tuning.png]" in page and "were run again" in page
 
     before = manifest(out)
     assert "Put optuna.db back" in study("tune", out, BUDGET).text
@@ -214,6 +214,8 @@ def test_a_trial_spans_games_and_seeds_relative_to_dense(out):
         returns[cell] = returns.get(cell, 0) + result.validation_return
     ratios = [returns[game, False] / returns[game, True] for game in (GAME, MORTAL)]
     assert trials(out)[0].score == pytest.approx(sum(ratios) / 2)
+    assert growrl("report", out).status == 0
+    assert "were run again" not in (out / "report/report.md").read_text()  # it has no winners
 
 
 def test_a_trial_that_raises_is_failed_and_not_pruned(out):

@@ -40,8 +40,8 @@ def write_trials(document: Document, tuning: Tuning, name: str) -> None:
     if not scored:
         return
     caption = (
-        "Ringed trials were run again on fresh seeds. A stopped trial shows its last, partial "
-        "score. Importances are Optuna's PED-ANOVA for the score, and add up to 1."
+        "A stopped trial shows its last, partial score. Importances are Optuna's PED-ANOVA for the "
+        "score, and add up to 1."
     )
     document.figure(name, partial(_figure, tuning, scored), caption)
     ranked = sorted(scored, key=lambda pair: (pair[1].number not in tuning.winners, -pair[0]))
@@ -54,7 +54,8 @@ def write_trials(document: Document, tuning: Tuning, name: str) -> None:
         ]
         for score, trial in ranked[: max(_BEST_SHOWN, len(tuning.winners))]
     ]
-    document.text(f"The best trials. Those with {_WINNER} are the winners.")
+    winners = f" The winners, ringed above and with {_WINNER} here, were run again on fresh seeds."
+    document.text(f"These are the best trials.{winners if tuning.winners else ''}")
     document.table(name, ["trial", "score", "parameters", "settings"], rows)
 
 
