@@ -68,6 +68,15 @@ class StudyFolder:
                 return result
         return None
 
+    def has_results_from(self, trunk: Job) -> bool:
+        """Whether a run that shares the checkpoints of `trunk` has finished."""
+        game, seed = slug(trunk.settings.env), trunk.settings.seed
+        for path in self.path.glob(f"results/{game}-seed{seed}-*.json"):
+            with suppress(DamagedFileError):
+                if read_record(path, Result).root == trunk.root:
+                    return True
+        return False
+
     def frame(self, job: Job) -> int | None:
         """The frame of the newest checkpoint of `job`."""
         return max(self.run(job).checkpoints(), default=None) if self._holds(job) else None

@@ -52,7 +52,7 @@ class Runner:
         """Makes every job checkpoint and raise `InterruptedWorkError`."""
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
         self._turns: dict[str, asyncio.Lock] = {}
-        self._queue: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._queue: list[tuple[tuple[int, str, int], asyncio.Future[None]]] = []
         self._sound: set[str] = set()
         self._fault: OSError | None = None
         self._arrivals = itertools.count()
@@ -140,6 +140,12 @@ class Runner:
             except RunFailedError as error:
                 raise RunFailedError(f"the dense run that it starts from failed: {error}") from None
         await self._wait_for_worker(job)
+        if job.stop_at and self.folder.frame(job) is None and self.folder.has_results_from(job):
+            self.observer.notice(
+                f"{job.label} is played again, because its checkpoint is gone. Another kind of "
+                "processor gives another checkpoint than the finished arms had. If this is one, "
+                "delete the results of this game and seed, so that all arms start alike."
+            )
         loop = asyncio.get_running_loop()
         try:
             result = await loop.run_in_executor(self._threads, self._work, job, until, loop)
@@ -215,9 +221,10 @@ class Runner:
         return result
 
     async def _wait_for_worker(self, job: Job) -> None:
-        """Lower seeds go first, so that a study cut short has whole seeds to show."""
+        """Lower seeds go first, game by game, so that a study cut short has whole comparisons."""
         turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._queue, (job.settings.seed, next(self._arrivals), turn))
+        rank = (job.settings.seed, job.settings.env, next(self._arrivals))
+        heapq.heappush(self._queue, (rank, turn))
         self._admit()
         await turn
 
@@ -225,4 +232,4 @@ class Runner:
         room = math.inf if self.stopping.is_set() else self.workers.capacity()
         while self._queue and self.progress.running < room:
             self.progress.running += 1
-            heapq.heappop(self._queue)[2].set_result(None)
+            heapq.heappop(self._queue)[1].set_result(None)

@@ -157,6 +157,25 @@ def test_a_folder_without_its_runs_is_small_whole_and_done(swept, copy):
     assert "chosen" in (copy / "report/report.md").read_text()
 
 
+def test_a_lost_checkpoint_of_finished_arms_is_not_played_again_in_silence(swept, copy):
+    assert "played again" not in swept[1].text
+    shutil.rmtree(copy / "runs")
+    ended = study("sweep", copy, SWEEP + "[arms.faster]\nlearning_rate = 0.02\nseeds = [1, 2]")
+    assert ended.status == 0
+    (notice,) = [line for line in ended.text.splitlines() if "played again" in line]
+    assert f"{GAME}, seed 1" in notice
+
+
+def test_the_arms_of_one_game_and_seed_run_together(out):
+    arms = "[arms.a]\n[arms.b]\nlearning_rate = 0.02\n[arms.c]\nlearning_rate = 0.01"
+    text = f'games = ["Acrobot-v1", "{GAME}"]\nseeds = 2\nbranch_at = 300\n{SETTINGS}{arms}'
+    ran = [
+        (task.settings["seed"], task.settings["env"]) for task in study("sweep", out, text).tasks
+    ]
+    assert len(ran) == 16
+    assert ran == sorted(ran)
+
+
 def test_results_from_another_machine_count_as_done(swept, out):
     shutil.copytree(swept[0] / "results", out / "results")
     ended = study("sweep", out, SWEEP)
