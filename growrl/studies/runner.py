@@ -140,14 +140,15 @@ class Runner:
             except RunFailedError as error:
                 raise RunFailedError(f"the dense run that it starts from failed: {error}") from None
         await self._wait_for_worker(job)
-        if job.stop_at and self.folder.frame(job) is None and self.folder.has_results_from(job):
-            self.observer.notice(
-                f"{job.label} is played again, because its checkpoint is gone. Another kind of "
-                "processor gives another checkpoint than the finished arms had. If this is one, "
-                "delete the results of this game and seed, so that all arms start alike."
-            )
         loop = asyncio.get_running_loop()
         try:
+            self.check_stop()
+            if job.stop_at and self.folder.frame(job) is None and self.folder.has_results_from(job):
+                self.observer.notice(
+                    f"{job.label} is played again, because its checkpoint is gone. Another kind of "
+                    "processor gives another checkpoint than the finished arms had. If this is "
+                    "one, delete the results of this game and seed, so that all arms start alike."
+                )
             result = await loop.run_in_executor(self._threads, self._work, job, until, loop)
         finally:
             self.progress.running -= 1
@@ -166,7 +167,6 @@ class Runner:
                 loop.call_soon_threadsafe(self.progress.reach, job, frame)
             return self.stopping.is_set()
 
-        self.check_stop()
         task, deaths = self._task(job, until), 0
         while not until or (self.folder.frame(job) or 0) < until:
             self.check_stop()
@@ -222,10 +222,11 @@ class Runner:
 
     async def _wait_for_worker(self, job: Job) -> None:
         """Lower seeds go first, game by game, so that a study cut short has whole comparisons."""
-        turn = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        turn = loop.create_future()
         rank = (job.settings.seed, job.settings.env, next(self._arrivals))
         heapq.heappush(self._queue, (rank, turn))
-        self._admit()
+        loop.call_soon(self._admit)  # after the jobs that began with this one have queued
         await turn
 
     def _admit(self) -> None:

@@ -166,6 +166,23 @@ def test_a_lost_checkpoint_of_finished_arms_is_not_played_again_in_silence(swept
     assert f"{GAME}, seed 1" in notice
 
 
+def test_a_resumed_sweep_fills_its_lowest_seed_first_and_announces_only_what_it_starts(out):
+    def interrupt(task, frame):
+        if frame == 100:
+            os.kill(os.getpid(), signal.SIGINT)
+            return WAIT_FOR_PAUSE
+
+    text = f'games = "{GAME}"\nseeds = 3\nbranch_at = 300\n{SETTINGS}[arms.a]\nseeds = SEEDS\n'
+    assert study("sweep", out, text.replace("SEEDS", "[0, 1]")).status == 0
+    shutil.rmtree(out / "runs")
+    text = text.replace("SEEDS", "[0, 1, 2]") + "[arms.b]\nlearning_rate = 0.02"
+    ended = study("sweep", out, text, hook=interrupt)
+    assert ended.status == 130
+    assert [task.settings["seed"] for task in ended.tasks] == [0]
+    (notice,) = [line for line in ended.text.splitlines() if "played again" in line]
+    assert f"{GAME}, seed 0" in notice
+
+
 def test_the_arms_of_one_game_and_seed_run_together(out):
     arms = "[arms.a]\n[arms.b]\nlearning_rate = 0.02\n[arms.c]\nlearning_rate = 0.01"
     text = f'games = ["Acrobot-v1", "{GAME}"]\nseeds = 2\nbranch_at = 300\n{SETTINGS}{arms}'
