@@ -2,7 +2,7 @@
 
     python -m experiments.headline
 
-It reads results/compression.csv and results/final/, and runs nothing.
+It reads results/compression.csv, results/final/ and results/start-small/, and runs nothing.
 """
 
 from collections.abc import Iterable
@@ -23,6 +23,7 @@ SIZES = {"parameters": "parameters", "macs": "multiply-adds"}
 ARMS = {
     "prune 5%": "prune, with no teacher",
     "grow-prune 5%, scratch": "a plain network, trained small",
+    "start-small": "start-small",
     "grow": "grow",
 }
 
@@ -50,7 +51,7 @@ def series() -> dict[str, list[Point]]:
         f"compress, to a budget of {SIZES[key]}": [compressed(f"{share} {key}") for share in shares]
         for key, shares in compression.COMMANDS
     }
-    study = gather([ROOT / "experiments" / "results" / "final"])
+    study = gather([ROOT / "experiments" / "results" / name for name in ("final", "start-small")])
     comparisons = compare_all(study)
     for arm, label in ARMS.items():
         pairs = (
