@@ -5,12 +5,13 @@
 It reads results/dendrites/, which dendrites.toml fills, and runs nothing.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 
-from growrl.studies.intervals import Estimate
 from growrl.studies.report.comparisons import compare_all
 from growrl.studies.report.evidence import Evidence, gather
+from growrl.studies.report.wording import estimate
 
 STUDY = Path(__file__).parent / "results" / "dendrites"
 DENDRITES = ("additive dendrites", "gating dendrites")
@@ -22,12 +23,6 @@ def table(head: list[str], rows: list[list[str]]) -> None:
     for row in head, ["---"] * len(head), *rows:
         print(f"| {' | '.join(row)} |")
     print()
-
-
-def ratio(estimate: Estimate) -> str:
-    if estimate.low is None or estimate.high is None:
-        return f"{estimate.value:.2f}"
-    return f"{estimate.value:.2f} [{estimate.low:.2f}, {estimate.high:.2f}]"
 
 
 def returns(study: Evidence, arm: str) -> list[str]:
@@ -55,11 +50,11 @@ def main() -> None:
     table(["validation without growth, frames", *study.games], rows)
     rows = []
     for control in CONTROLS:
-        comparisons = compare_all(gather([STUDY], baseline=control))
+        comparisons = compare_all(replace(study, baseline=control))
         for arm in (*DENDRITES, *CONTROLS[1:]) if control == CONTROLS[0] else DENDRITES:
             found = comparisons[arm, control]
             estimates = *(found.ratios[game] for game in study.games), found.overall
-            rows.append([arm, control, *map(ratio, estimates)])
+            rows.append([arm, control, *map(estimate, estimates)])
     table(["arm", "over", *study.games, "IQM"], rows)
 
 
