@@ -73,6 +73,15 @@ def test_it_exports_and_loads_with_its_size(kind, tmp_path):
         assert (again.parameters, again.macs) == (policy.parameters, policy.macs)
 
 
+def test_a_gate_that_is_loaded_without_its_class_says_how_to_restructure_it(tmp_path):
+    growrl.export(grown("gating"), path := tmp_path / "policy.safetensors")
+    with pytest.warns(surgery.LeftAloneWarning, match="hidden: .*without their class.*`into`"):
+        growrl.load(path)
+    net = growrl.load(path, into=plain())
+    growrl.prune(net, 0.5)
+    assert net.hidden.out_features == 8
+
+
 @KINDS
 def test_it_follows_a_cut_and_comes_back_with_a_rollback(kind):
     net = grown(kind)

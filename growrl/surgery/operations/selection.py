@@ -12,7 +12,13 @@ from torch import nn
 from growrl.errors import GrowrlError, NothingToDoError, suggest, unknown
 from growrl.surgery.analysis.groups import IS_OUTPUT, Group, apart, find_groups, makes_units
 from growrl.surgery.analysis.layers import Host, dendrites_of, has_foreign_forward, is_stock
-from growrl.surgery.analysis.layouts import is_registered, is_sealed, layout_of, own_tensors
+from growrl.surgery.analysis.layouts import (
+    has_loose_dendrites,
+    is_registered,
+    is_sealed,
+    layout_of,
+    own_tensors,
+)
 from growrl.surgery.analysis.paths import Trace
 from growrl.surgery.analysis.state import autograd, borrowed, wrapping_of
 from growrl.surgery.operations.checked import cut, extend
@@ -154,6 +160,8 @@ class NetworkAnalysis(Trace):
         kind, layout = type(layer).__name__, layout_of(layer)
         if isinstance(layer, torch.jit.ScriptModule):
             return "it is scripted or traced, which fixes its insides"
+        if has_loose_dendrites(layer):
+            return "its dendrites were loaded without their class (give growrl.load an `into`)"
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase) or is_sealed(layer):
             return f"the insides of a {kind} cannot be changed safely"
         if layout is None:
