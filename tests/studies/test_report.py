@@ -147,6 +147,16 @@ def test_other_episodes_are_another_protocol(tmp_path, setting, value):
     assert f"Runs on freeway differ in {setting.replace('_', ' ')}" in found
 
 
+@pytest.mark.parametrize(("branched_at", "named"), [(1000, True), (600, False)])
+def test_a_branch_whose_past_differs_from_its_partners_is_named(tmp_path, branched_at, named):
+    arms = {"dense": DENSE, "a": DENSE, "b": DENSE}
+    evidence = gather([made_up(tmp_path, arms, paired=["a", "b"])])
+    assert cautions(evidence) == []
+    run = evidence.runs("b", "freeway")[3]
+    run.summary.branched_at, run.curve[0] = branched_at, (500, 1.0)
+    assert ["freeway, seed 3 (b)" in found for found in cautions(evidence)] == [True] * named
+
+
 def test_one_seed_and_returns_of_zero_give_no_verdict(tmp_path):
     ended = command("report", made_up(tmp_path, {"dense": {"pong": [0]}, "arm": {"pong": [3]}}))
     assert ended.status == 0

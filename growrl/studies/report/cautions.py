@@ -22,7 +22,7 @@ _PROTOCOL: dict[str, Callable[[Result], object]] = {
 
 
 def cautions(evidence: Evidence) -> list[str]:
-    checks = (_unfinished, _few_seeds, _protocols, _unequal_sizes, _odd_baselines)
+    checks = (_unfinished, _few_seeds, _protocols, _other_trunks, _unequal_sizes, _odd_baselines)
     return [*evidence.notes, *(caution for check in checks for caution in check(evidence))]
 
 
@@ -67,6 +67,29 @@ def _protocols(evidence: Evidence) -> Iterator[str]:
                 games.setdefault(" against ".join(groups[:_MOST_NAMED]), []).append(game)
         for difference, where in games.items():
             yield f"Runs on {', '.join(where)} differ in {name}: {difference}."
+
+
+def _other_trunks(evidence: Evidence) -> Iterator[str]:
+    """Runs that share a checkpoint have the same learning curve up to it."""
+    starts: dict[tuple[str, int, str, int], dict[float, list[str]]] = {}
+    for (arm, game), runs in evidence.results.items():
+        for seed, run in runs.items():
+            for frame, score in run.curve[:1]:
+                # The point is a mean of the first validations, which end before twice its frame.
+                if 2 * frame <= (run.summary.branched_at or run.summary.frames):
+                    by_score = starts.setdefault((game, seed, run.root, frame), {})
+                    by_score.setdefault(score, []).append(arm)
+    apart = [
+        f"{game}, seed {seed} ({some(min(by_score.values(), key=len))})"
+        for (game, seed, *_), by_score in starts.items()
+        if len(by_score) > 1
+    ]
+    if apart:
+        yield (
+            "Some runs should share a checkpoint with other arms, but their learning curves differ "
+            f"before it, which makes their pairs noisier: {some(apart)}. Run all arms of such a "
+            "game and seed on one kind of processor, with one version of the code."
+        )
 
 
 def _unequal_sizes(evidence: Evidence) -> Iterator[str]:
