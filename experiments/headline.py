@@ -2,7 +2,7 @@
 
     python -m experiments.headline
 
-It reads results/compression.csv, results/final/ and results/start-small/, and runs nothing.
+It reads compression.csv and three studies in results/, and runs nothing.
 """
 
 from collections.abc import Iterable
@@ -20,11 +20,12 @@ from growrl.studies.report.evidence import gather
 
 ROOT = Path(__file__).parents[1]
 SIZES = {"parameters": "parameters", "macs": "multiply-adds"}
+STUDIES = ("final", "start-small", "grow")
 ARMS = {
     "prune 5%": "prune, with no teacher",
     "grow-prune 5%, scratch": "a plain network, trained small",
     "start-small": "start-small",
-    "grow": "grow",
+    "grow, twin": "grow",
 }
 
 
@@ -51,7 +52,7 @@ def series() -> dict[str, list[Point]]:
         f"compress, to a budget of {SIZES[key]}": [compressed(f"{share} {key}") for share in shares]
         for key, shares in compression.COMMANDS
     }
-    study = gather([ROOT / "experiments" / "results" / name for name in ("final", "start-small")])
+    study = gather([ROOT / "experiments" / "results" / name for name in STUDIES])
     comparisons = compare_all(study)
     for arm, label in ARMS.items():
         pairs = (
