@@ -19,6 +19,7 @@ from growrl.errors import InterruptedWorkError
 from growrl.runs import launch
 from growrl.runs.folder import RunFolder
 from growrl.runs.recipes import resolve
+from growrl.surgery.analysis.calling import map_tensors
 from tests.runs.helpers import TINY, Listener, kinds, outcome, tiny
 from tests.surgery.helpers import loss, open_gates, outputs, train, wrap_quietly, wrapped
 from tests.surgery.zoo import ZOO
@@ -29,14 +30,11 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch s
 ROUNDING = {"rtol": 1e-2, "atol": 1e-3}
 
 
-def moved(inputs):
-    return torch.utils._pytree.tree_map(lambda tensor: tensor.to(DEVICE), inputs)
-
-
 @pytest.mark.parametrize("name", ZOO)
 def test_a_network_is_understood_as_on_the_cpu_and_can_grow_shrink_and_leave(name, tmp_path):
     case = ZOO[name]
-    net, batch = wrap_quietly(case.build().to(DEVICE), case.inputs(2)), moved(case.inputs(16))
+    net = wrap_quietly(case.build().to(DEVICE), case.inputs(2))
+    batch = map_tensors(lambda tensor: tensor.to(DEVICE), case.inputs(16))
     assert surgery.describe(net) == surgery.describe(wrapped(name))
     rig = surgery.TrainState(net, torch.optim.Adam, [copy.deepcopy(net)])
     train(rig, batch)
