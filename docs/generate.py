@@ -48,6 +48,8 @@ ELSEWHERE = (
     "surgery.TooLargeError",
     "surgery.adopt",
     "surgery.dendrite_kind",
+    "surgery.dormant_units",
+    "surgery.prospects",
 )
 GIVEN = (
     "runtime.policy.Policy",

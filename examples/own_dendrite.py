@@ -1,6 +1,6 @@
 r"""A dendrite of your own: a cheap one for Linear layers, which scales each unit by its context.
 
-growrl train --env breakout --frames 200k --strategy grow --schedule.layers hidden \
+growrl train --env breakout --frames 200k --strategy dendrites --schedule.layers hidden \
     --schedule.kind examples.own_dendrite:LowRankGate
 """
 

@@ -1,6 +1,6 @@
 r"""A trigger of your own: end a phase once its scores have stopped rising.
 
-growrl train --env breakout --frames 200k --strategy grow \
+growrl train --env breakout --frames 200k --strategy dendrites \
     --schedule.trigger examples.own_trigger:no_longer_rising
 """
 

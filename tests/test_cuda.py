@@ -1,7 +1,6 @@
 """What only a real GPU can show: its rounding, its generator, and files that leave it.
 
-These tests are skipped on other machines, where `test_devices.py` stands in for them. They have
-not been run on a GPU, so a failure there may be a fault of the test.
+These tests are skipped on other machines, where `test_devices.py` stands in for them.
 """
 
 import copy
@@ -80,6 +79,11 @@ RUNS = {
     "dropout": lambda: tiny(network="tests.runs.networks:with_dropout"),
     "rainbow": lambda: tiny(noisy=True, dueling=True, prioritized=True),
     "twin": lambda: tiny(**plan("widen", "sham", verdict="twin")),
+    "grow": lambda: tiny(network="conv:2x6+norm", **plan("grow", "trim", verdict="lenient")),
+    "student without the norm": lambda: tiny(
+        network="conv:4x8+norm",
+        **plan({"step": "distill", "network": "conv:2-1x4"}, distill_steps=20, distill_states=256),
+    ),
     "dendrites": lambda: tiny(
         **plan(*({"step": "dendrites", "kind": k} for k in ("sparse", "gating")), verdict="always")
     ),

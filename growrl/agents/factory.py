@@ -84,7 +84,7 @@ def _plain(name: NetworkName, shape: tuple[int, ...], actions: int) -> nn.Module
     if len(shape) != 3 or min(shape[:2]) < 3:
         cause = f"{name} needs observations of (height, width, planes), and these are {shape}."
         raise SettingError("network", cause, "Use a network such as mlp:100.")
-    return ConvQNetwork(shape, actions, name.channels, name.units[0], name.bottleneck)
+    return ConvQNetwork(shape, actions, name.channels, name.units[0], name.bottleneck, name.norm)
 
 
 def _from_factory(given: Any, shape: tuple[int, ...], actions: int) -> nn.Module:

@@ -57,6 +57,7 @@ class NetworkName:
     bottleneck: int | None = None
     convolutions: tuple[int, ...] = ()
     factory: Any = None
+    norm: bool = False
 
     def __str__(self) -> str:
         if self.kind == "factory":
@@ -66,15 +67,17 @@ class NetworkName:
             return f"{self.kind}:{'-'.join(map(str, self.convolutions))}x{widths}"
         if self.kind == "mlp":
             return f"mlp:{widths}"
-        return f"conv:{self.channels}{f'-{self.bottleneck}' if self.bottleneck else ''}x{widths}"
+        bottleneck = f"-{self.bottleneck}" if self.bottleneck else ""
+        return f"conv:{self.channels}{bottleneck}x{widths}{'+norm' * self.norm}"
 
 
 def parse_network(name: Any) -> NetworkName:
     """Read a built-in network's name, such as `conv:16x128`, or `module:factory`."""
     text = "".join(str(name).lower().split())
     width = r"0*[1-9]\d{0,8}"
-    if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})", text):
-        return NetworkName("conv", (int(match[3]),), int(match[1]), int(match[2] or 0) or None)
+    if match := re.fullmatch(rf"conv:({width})(?:-({width}))?x({width})(\+norm)?", text):
+        channels, bottleneck = int(match[1]), int(match[2] or 0) or None
+        return NetworkName("conv", (int(match[3]),), channels, bottleneck, norm=bool(match[4]))
     if re.fullmatch(rf"mlp:{width}(x{width})*", text):
         if text.count("x") >= _MOST_LAYERS:
             raise GrowrlError(f"an mlp may have at most {_MOST_LAYERS} hidden layers. Give fewer")
@@ -89,7 +92,7 @@ def parse_network(name: Any) -> NetworkName:
         return NetworkName("factory", factory=check_name("network", name))
     hint = "" if kind in kinds else f" {suggest(kind, kinds)}"
     raise GrowrlError(
-        f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:10-2x16, mlp:100, "
-        "atari:32-64-64x384, pixels:16-32-32x128 or package.module:factory, with widths of at "
-        "least 1."
+        f"{name!r} is not a network.{hint} Write it as in conv:16x128, conv:16x128+norm, "
+        "conv:10-2x16, mlp:100, atari:32-64-64x384, pixels:16-32-32x128 or "
+        "package.module:factory, with widths of at least 1."
     )

@@ -10,7 +10,8 @@ from torch.nn import functional
 class ConvQNetwork(nn.Module):
     """3x3 convolution, ReLU, an optional linear 1x1 bottleneck, hidden layer, ReLU, head.
 
-    Maps (batch, height, width, planes), of any dtype, to (batch, actions).
+    Maps (batch, height, width, planes), of any dtype, to (batch, actions). With `norm`, the hidden
+    layer has a LayerNorm before its ReLU.
     """
 
     def __init__(
@@ -20,19 +21,21 @@ class ConvQNetwork(nn.Module):
         channels: int,
         units: int,
         bottleneck: int | None = None,
+        norm: bool = False,
     ) -> None:
         super().__init__()
         height, width, planes = observation_shape
         self.conv = nn.Conv2d(planes, channels, kernel_size=3)
-        # The empty slot lets distillation give a bottleneck to a network that began without one.
+        # The empty slots let a student have a bottleneck that its teacher lacks, and no norm.
         self.bottleneck = nn.Conv2d(channels, bottleneck, 1) if bottleneck else nn.Identity()
         self.hidden = nn.Linear((bottleneck or channels) * (height - 2) * (width - 2), units)
+        self.norm = nn.LayerNorm(units) if norm else nn.Identity()
         self.head = nn.Linear(units, actions)
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         planes = observations.permute(0, 3, 1, 2).to(self.conv.weight.dtype)
         features = self.bottleneck(torch.relu(self.conv(planes))).flatten(1)
-        values: torch.Tensor = self.head(torch.relu(self.hidden(features)))
+        values: torch.Tensor = self.head(torch.relu(self.norm(self.hidden(features))))
         return values
 
 

@@ -76,7 +76,7 @@ class Sizer:
     def fit(self, proportions: str, size: int) -> str | None:
         """The largest network of about these proportions with at most `size` parameters."""
         name = parse_network(proportions)
-        if name.kind not in ("conv", "mlp"):
+        if name.kind == "factory":
             return None
         last = name.units[-1]
         units = widest(lambda n: self.parameters(_scaled(name, n / last, n)), size)
@@ -94,4 +94,5 @@ def _scaled(name: NetworkName, factor: float, last: int) -> str:
         return width and max(1, round(width * factor))
 
     units, bottleneck = (*map(scale, name.units[:-1]), last), scale(name.bottleneck or 0)
-    return str(replace(name, units=units, channels=scale(name.channels), bottleneck=bottleneck))
+    name = replace(name, units=units, channels=scale(name.channels), bottleneck=bottleneck)
+    return str(replace(name, convolutions=tuple(map(scale, name.convolutions))))

@@ -12,10 +12,11 @@ from growrl.options import MOST_EPISODES, Count, Options
 from growrl.plugins import plugin_setting
 from growrl.tracking.schedule import Schedule
 
-Recipe = Literal["fast", "reference", "mlp", "atari", "atari-small", "ppo"]
+Recipe = Literal["large-batch", "fast", "reference", "mlp", "atari", "atari-small", "ppo"]
 Strategy = Literal[
     "static",
     "grow",
+    "dendrites",
     "prune",
     "grow-prune",
     "start-small",
@@ -49,9 +50,9 @@ class CommonSettings(Options):
     env: Annotated[str, AfterValidator(short_name)]
     """A MinAtar game (asterix, breakout, freeway, seaquest, space_invaders) or a Gymnasium id."""
     recipe: Recipe = "reference"
-    """How the agent learns (default: fast on MinAtar, atari-small on Atari, else mlp)."""
+    """How the agent learns (default: large-batch on MinAtar, atari-small on Atari, else mlp)."""
     network: Annotated[Any, AfterValidator(_network), plugin_setting("network")[1]] = "conv:16x128"
-    """The start: conv:16x128, conv:10-2x16, mlp:100, pixels:16-32-32x128, module:factory."""
+    """The start: conv:16x128+norm, conv:10-2x16, mlp:100, pixels:16-32-32x128, module:factory."""
     strategy: Strategy = "static"
     """How the network is restructured."""
     frames: Count = Field(default=5_000_000, ge=1)
@@ -171,7 +172,7 @@ class CommonSettings(Options):
             raise SettingError("weight_decay", cause, "Keep it well under 1 / learning_rate")
         if 0 < self.decay_end < self.decay_start:
             raise SettingError("decay_end", f"give at least decay_start ({self.decay_start:,})")
-        twins = any(self.schedule.settings(step).verdict == "twin" for step in self.schedule.plan)
+        twins = any(self.schedule.settings(step).has_twin for step in self.schedule.plan)
         if twins and not self.can_train_twin:
             raise SettingError(
                 "schedule.verdict",

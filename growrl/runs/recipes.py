@@ -11,12 +11,7 @@ from growrl.agents.shapes import Sizer
 from growrl.errors import GrowrlError, SettingError
 from growrl.options import Options, clean_keys
 from growrl.runs.settings import WITHOUT_REPLAY, Settings
-from growrl.runs.strategies import (
-    small_start,
-    strategy_settings,
-    student_schedule,
-    twin_schedule,
-)
+from growrl.runs.strategies import default_plan, small_start, strategy_settings
 from growrl.tracking.checks import TIMING, fits
 from growrl.tracking.schedule import Schedule
 from growrl.upgrades.settings import defaults_of, earlier_atari, upgrade_file
@@ -35,6 +30,21 @@ RECIPES: dict[str, dict[str, Any]] = {
         "n_step": 2,
         "update_every": 4,
         "target_every": 250,
+        "epsilon_end": 0.01,
+    },
+    "large-batch": {
+        "network": "conv:16x128+norm",
+        "frames": 5_000_000,
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "optimizer_eps": 1e-3,
+        "decay_to": 0.05,
+        "loss": "mse",
+        "n_step": 2,
+        "batch_size": 128,
+        "update_every": 32,
+        "target_every": 30,
+        "replay_capacity": 300_000,
         "epsilon_end": 0.01,
     },
     "mlp": {
@@ -175,10 +185,11 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     given = merge(given, counts := counted_targets(draft))
     draft = _updated(draft, counts, unless={})
     if "plan" not in given.get("schedule", {}):
-        schedule = student_schedule(draft, defaults) | twin_schedule(draft, defaults)
-        base = merge(base, {"schedule": schedule})
+        usual, free = base.get("network", _FULL.network), "network" not in given
+        base = merge(base, default_plan(draft, defaults, usual, chooses_network=free))
     # Fixed timing may be shortened to fit the budget only if the strategy chose it, not the user.
-    chosen = base["schedule"].get("trigger") == "fixed" and not fixes_timing(given)
+    timings = [base["schedule"], *(s for s in base["schedule"]["plan"] if isinstance(s, dict))]
+    chosen = any(own.get("trigger") == "fixed" for own in timings) and not fixes_timing(given)
     base["schedule"]["squeeze"] = chosen or not defaults.as_written
     for layer in map(merge, layers) if defaults.as_written else ():
         given |= draft.algorithm.switches_in(layer)
@@ -223,7 +234,8 @@ def _recipe_and_strategy(given: Mapping[str, Any]) -> dict[str, Any]:
     elif has_screens(env):
         usual = defaults.atari_recipe
     recipe = named.recipe if "recipe" in given else usual
-    base = merge(earlier or {}, RECIPES[recipe], strategy_settings(named.strategy, recipe))
+    own = strategy_settings(named.strategy, recipe, defaults)
+    base = merge(earlier or {}, RECIPES[recipe], own)
     base["recipe"] = recipe
     if earlier is None:
         base |= default_conditions(env, RECIPES[recipe])

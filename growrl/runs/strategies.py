@@ -1,18 +1,21 @@
 """Each strategy's schedule, for a run whose other settings are known."""
 
-import math
 from typing import Any
 
-from growrl.agents.names import environment_id, is_minatar, parse_network
-from growrl.agents.shapes import grid_shell, weights_within
+from growrl.agents.names import environment_id, is_minatar
+from growrl.agents.shapes import grid_shell
 from growrl.errors import SettingError
 from growrl.runs.common_settings import Strategy
+from growrl.runs.growth_plans import Growth, twin_schedule
 from growrl.runs.settings import Settings
+from growrl.runs.student_plans import student_schedule
 from growrl.upgrades.settings import Defaults
 
+# For today's `grow` and `grow-prune`, `default_plan` replaces these.
 PLANS: dict[Strategy, list[Any]] = {
     "static": [],
     "grow": [{"step": "dendrites", "repeats": 3}],
+    "dendrites": [{"step": "dendrites", "repeats": 3}],
     "prune": [{"step": "prune", "repeats": 2}],
     "grow-prune": ["dendrites", {"step": "prune", "repeats": 2}],
     "start-small": ["rewire"],
@@ -33,36 +36,21 @@ _SPARSE_SCHEDULES: dict[Strategy, dict[str, Any]] = {
     "gradual": {"target_parameters": 0.1, "periodic": ["sparsify"], "periodic_from": 0.2},
 }
 
-_TARGET = 6_600  # 5% of the reference network
-_PLACES = 64  # at which a 3x3 convolution reads a MinAtar frame
-_PHASES = 6  # after the student takes over
-_STUDENT_SHARE = 0.06  # of the frames
+_PRUNING = [{"step": "prune", "repeats": 2}, {"step": "distill"}]
 _REWIRING_SHARE = 0.7  # of the validations
 
 
-def strategy_settings(strategy: Strategy, recipe: str) -> dict[str, Any]:
+def strategy_settings(strategy: Strategy, recipe: str, defaults: Defaults) -> dict[str, Any]:
     """The strategy's plain plan, and what `recipe` adds to it."""
     settings: dict[str, Any] = {"schedule": {"plan": PLANS[strategy]}}
     settings["schedule"] |= _SPARSE_SCHEDULES.get(strategy, {})
-    if recipe == "reference" and strategy in ("grow", "grow-prune"):
+    at_plateaus = ("dendrites",) if defaults.finds_size else ("grow", "grow-prune")
+    if recipe == "reference" and strategy in at_plateaus:
         settings["schedule"]["cap_phases"] = True
         settings["scheduler"] = "plateau"
     if strategy == "start-small":
         settings["schedule"] |= {"verdict": "always", "lr_restart": None, "rewire_ratio": 0.06}
     return settings
-
-
-def twin_schedule(settings: Settings, defaults: Defaults) -> dict[str, Any]:
-    """Judge `grow` by a twin where one can be trained. Both learn at the same rate."""
-    if (
-        settings.strategy != "grow"
-        or defaults.grow_verdict != "twin"
-        or not settings.can_train_twin
-    ):
-        return {}
-    if "verdict" in settings.schedule.model_fields_set and settings.schedule.verdict != "twin":
-        return {}
-    return {"verdict": "twin", "lr_restart": None, "retry_lr_factor": 1.0}
 
 
 def small_start(settings: Settings, start: int) -> dict[str, Any]:
@@ -78,77 +66,28 @@ def small_start(settings: Settings, start: int) -> dict[str, Any]:
     return {"schedule": schedule} | ({"network": grid_shell(limit // 5 + 1)} if on_a_grid else {})
 
 
-def student_schedule(settings: Settings, defaults: Defaults) -> dict[str, Any]:
-    """What `grow-prune` does in place of its plain plan, or nothing where this was not tuned.
+def default_plan(
+    settings: Settings, defaults: Defaults, usual: str, *, chooses_network: bool
+) -> dict[str, Any]:
+    """The settings of a growing strategy for which the user has given no plan.
 
-    The network trains whole for most of the budget and then teaches a student. That one grows
-    dendrites if they pay, is thinned to the target, and is taught again on its own states.
+    `usual` is the recipe's network. If `chooses_network`, the run starts from a smaller one.
     """
-    start, targets = parse_network(settings.network), settings.schedule.targets
-    target = weights_within(targets) if targets else _TARGET
-    if not (
-        (settings.strategy, settings.recipe, start.kind) == ("grow-prune", "fast", "conv")
-        and is_minatar(environment_id(settings.env))
-        and settings.score == "validation"
-        and settings.replay
-        and not (settings.dueling or settings.noisy)
-        and (start.bottleneck or start.channels) * _PLACES * start.units[0] > 4 * target
-    ):
+    strategy = settings.strategy
+    if strategy == "dendrites" or (strategy == "grow" and not defaults.finds_size):
+        return {"schedule": twin_schedule(settings) if defaults.judges_by_twin else {}}
+    if strategy not in ("grow", "grow-prune"):
         return {}
-    validations = settings.schedule.budget or 1
-    every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
-    rest = {"lr_restart": 1e-4}  # A thinned student's values are too rough to go on Q-learning.
-    given = settings.schedule.model_dump(exclude_unset=True)
-    steps = given.get("distill_steps", min(10_000, math.ceil(settings.frames / 300)))
-    rate = given.get("distill_lr") or 0.02
-    schedule = {
-        "plan": [
-            {"step": "distill", "network": grid_shell(target), "tolerance": 1},
-            {"step": "dendrites", "layers": ["conv"], "kind": "sparse"},
-            {"step": "thin", "distill_steps": 4 * steps} | rest,
-            *3 * [{"step": "distill", "distill_lr": rate / 4} | rest],
-        ],
-        **({} if targets else {"target_parameters": target}),
-        "trigger": "fixed",
-        "first": max(1, validations - (_PHASES + 1) * every),
-        "every": every,
-        "deadline": 0.99,
-        "tries": 1,
-        "lr_restart": 0.01,
-        "activation": "softsign",
-        "temperature": 0.2,
-        "distill_lr": rate,
-        "distill_value_weight": 0.02,
-        "distill_regret_weight": 3.0,
-        "distill_steps": steps,
-        "distill_states": 2 * min(settings.replay_capacity, settings.frames, 250_000),
-    }
-    # The student starts many times as large as the target, which may exceed max_parameters.
-    if defaults.student == "masked" or settings.schedule.max_parameters:
-        schedule |= _small_student(target, settings.frames)
-    return schedule
-
-
-def _small_student(target: int, frames: int) -> dict[str, Any]:
-    """A student of twice the target, which is masked by magnitude in two cuts."""
-    weights = 0.9 * 2.0 * target / _PLACES
-    bottleneck = max(1, round(math.sqrt(weights / 6)))
-    channels = min(max(round(target / 250), 6), 32)
-    network = f"conv:{channels}-{bottleneck}x{max(2, round(weights / bottleneck))}"
-    return {
-        "plan": [
-            {"step": "distill", "network": network, "tolerance": 1},
-            {"step": "dendrites", "layers": ["conv"]},
-            {"step": "sparsify", "layers": ["conv", "hidden"], "tolerance": 1},
-            "distill",
-            {"step": "sparsify", "layers": ["hidden"]},
-            "distill",
-            "distill",
-        ],
-        "stages": 1,
-        "sparsity": 0.25,
-        "spread": "uniform",
-        "distill_lr": 0.014,
-        "distill_regret_weight": 0.0,
-        "distill_steps": min(20_000, math.ceil(frames / 50)),
-    }
+    if not defaults.finds_size:
+        return {"schedule": student_schedule(settings, defaults)}
+    growth = Growth(settings, usual, chooses_network)
+    if strategy == "grow":
+        return {"network": growth.start, "schedule": growth.schedule()}
+    # The student is sized for the network that growth is expected to reach.
+    teacher = settings.model_copy(update={"network": usual}) if chooses_network else settings
+    schedule = student_schedule(teacher, defaults) or {"plan": _PRUNING}
+    if growth.doublings:
+        first, *others = schedule["plan"]
+        waits = {"first": schedule.pop("first")} if "first" in schedule else {}
+        schedule["plan"] = [growth.step(), first | waits, *others]
+    return {"network": growth.start, "schedule": schedule}

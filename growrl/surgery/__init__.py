@@ -11,9 +11,10 @@ from growrl.surgery.distillation.operation import adopt, distill
 from growrl.surgery.distillation.thinning import TooLargeError
 from growrl.surgery.operations.deepening import deepen
 from growrl.surgery.operations.growing import add_dendrites, widen
+from growrl.surgery.operations.prospects import prospects
 from growrl.surgery.operations.pruning import prune
 from growrl.surgery.operations.ranking import OutOfReachError
-from growrl.surgery.operations.recycling import dormant_share, recycle
+from growrl.surgery.operations.recycling import dormant_share, dormant_units, recycle
 from growrl.surgery.operations.selection import LeftAloneWarning, NetworkAnalysis
 from growrl.surgery.operations.sparsity import rewire, sparsify, start_sparse
 from growrl.surgery.transaction.edits import Change

@@ -37,7 +37,7 @@ def apply_step(
         with running("step", kind), undone_on_error(inventory.put_back):
             with autograd(True), in_mode(net, training=None):
                 net.zero_grad()
-                step.apply(net, context)
+                why = step.apply(net, context)
                 net.zero_grad()
             after = example_outputs(net)
             if shapes_in(after) != shapes_in(before):
@@ -58,6 +58,8 @@ def apply_step(
             raise NothingToDoError(f"there is no room under the target of {budget}")
         edit.layers = edit.layers or [""]
         edit.details = {key: value for part in edit.parts for key, value in part.details.items()}
+        if isinstance(why, str):
+            edit.details["why"] = why
         if len(edit.parts) > 1:
             edit.details["operations"] = [part.to_json() for part in edit.parts]
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 PhaseName = Literal["normal", "growth"]
-Kind = Literal["restructure", "switch", "keep", "rollback", "skip", "complete"]
+Kind = Literal["restructure", "switch", "keep", "undecided", "rollback", "skip", "complete"]
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,8 @@ class PlanExecutor:
             self.best = replace(self.best, trial=None)
         if step.growth and step.growth_patience != 0:
             self.state.hold(change)
-        return change.summary, dict(change.details)
+        details = dict(change.details)
+        return change.summary + (f" ({details.pop('why')})" if "why" in details else ""), details
 
     def apply_unjudged(self, step: Step, progress: float | None) -> surgery.Change | None:
         """Apply `step` outside the plan, if it has anything to do. The learning rate carries on."""

@@ -158,7 +158,7 @@ class PhaseMachine:
                 raise NothingToDoError("the network already meets the target")
             stages, interval = self._clock.stages(binding)
             state.attempt = Attempt(self._level(), state.history, binding, stages, interval)
-            self.executor.begin(twin=task.step.verdict == "twin" and not binding)
+            self.executor.begin(twin=task.step.has_twin and not binding)
             done, details = self._apply(1)
         except NotYetError as skip_reason:
             kind, done = "skip", _clause(skip_reason)
@@ -262,7 +262,8 @@ class PhaseMachine:
         details = {"difference": verdict.difference, "margin": verdict.margin}
         if verdict.keep:
             self.executor.keep()
-            self._record("keep", verdict.reason, details=details)
+            kind: Kind = "undecided" if verdict.undecided else "keep"
+            self._record(kind, verdict.reason, details=details)
             if not task.step.growth:
                 # Later cuts are compared with the score after the target, which always stays.
                 state.uncut = None if attempt.binding else state.uncut or attempt.before

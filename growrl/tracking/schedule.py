@@ -84,7 +84,7 @@ class Schedule(StepDefaults):
     max_parameters: Count | None = Field(default=None, ge=1)
     """Growth never takes the network past this size."""
     target_parameters: Limit | None = None
-    """A binding size, or a share of the starting one (5%). The plan's last cut goes down to it."""
+    """A binding size, or a share (5%) of the given network or the recipe's. The last cut meets it."""
     target_macs: Limit | None = None
     """The same, for the multiply-adds of one action."""
     target_bytes: Limit | None = None

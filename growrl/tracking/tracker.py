@@ -118,7 +118,7 @@ class Tracker:
 
     @property
     def twin(self) -> TrainedNetwork | None:
-        """The unchanged copy that a step with verdict="twin" is on trial against, if any."""
+        """The unchanged copy that a step is on trial against, if its verdict needs one."""
         return self._executor.twin.learner if self._executor.twin else None
 
     @property
@@ -176,7 +176,7 @@ class Tracker:
         score, executor = read_score(returns), self._executor
         if (twin is None) != (executor.twin is None):
             raise GrowrlError(
-                "A twin runs from a step with verdict='twin' to its verdict, and just now "
+                "A twin runs from a step with verdict='twin' or 'lenient' to its end, and just now "
                 f"{'one does' if executor.twin else 'none does'}. Train each of tracker.learners, "
                 "and pass twin=tracker.twin and play(tracker.twin.net)."
             )

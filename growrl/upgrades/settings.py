@@ -21,10 +21,14 @@ EDITION = 3
 class Defaults:
     """What completes the settings that a user leaves out. The values here are today's."""
 
-    minatar_recipe: str = "fast"
+    minatar_recipe: str = "large-batch"
     atari_recipe: str = "atari-small"
     other_recipe: str = "mlp"
-    grow_verdict: Literal["twin", "history"] = "twin"
+    finds_size: bool = True
+    """`grow` and `grow-prune` start small and grow in every way. Otherwise they start with the
+    recipe's network, and only try dendrites."""
+    judges_by_twin: bool = True
+    """Whether `grow` does, where a twin can be trained."""
     student: Literal["thinned", "masked"] = "thinned"
     """How `grow-prune` cuts its student."""
     as_written: bool = True
@@ -32,9 +36,9 @@ class Defaults:
     `max_grad_norm`, and a fixed schedule that does not fit is squeezed."""
 
 
-_SECOND = Defaults(atari_recipe="atari", as_written=False)
+_SECOND = Defaults(minatar_recipe="fast", atari_recipe="atari", finds_size=False, as_written=False)
 _EDITIONS = {
-    1: replace(_SECOND, grow_verdict="history", student="masked"),
+    1: replace(_SECOND, judges_by_twin=False, student="masked"),
     2: _SECOND,
     EDITION: Defaults(),
 }

@@ -217,7 +217,11 @@ def test_a_run_that_ends_short_of_its_target_says_how_to_reach_it(capsys):
     ("flags", "note", "flag"),
     [
         ("--learning-starts 500", "before its first update", "--frames"),
-        ("--learning-starts 10 --episodes 3 --strategy grow", "before its plan did", "--episodes"),
+        (
+            "--learning-starts 10 --update-every 4 --episodes 3 --strategy grow",
+            "before its plan did",
+            "--episodes",
+        ),
     ],
 )
 def test_a_run_says_what_its_budget_left_undone(capsys, flags, note, flag):

@@ -39,7 +39,7 @@ def test_it_leaves_the_learning_rate_alone(tmp_path):
         changes |= {"recycle_every": every, "schedule": {"lr_restart": 0.1}}
         launch.start(resolve(STATIC, changes), tmp_path / str(every))
         rates += [v for _, tag, v in board(tmp_path / str(every)) if tag == "charts/learning_rate"]
-    assert rates == pytest.approx([2.5e-5, 2.5e-5])
+    assert rates == pytest.approx([5e-5, 5e-5])
 
 
 def test_a_network_with_no_hidden_units_trains_on(tmp_path):

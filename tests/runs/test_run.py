@@ -94,7 +94,12 @@ def test_games_and_options_get_through_growth_and_pruning(tmp_path, changes):
 @pytest.mark.parametrize("recipe", ["reference", "fast"])
 @pytest.mark.parametrize(
     ("strategy", "steps"),
-    [("grow", {"dendrites"}), ("prune", {"prune"}), ("grow-prune", {"dendrites", "prune"})],
+    [
+        ("dendrites", {"dendrites"}),
+        ("grow", {"grow", "trim", "prune"}),
+        ("prune", {"prune"}),
+        ("grow-prune", {"grow", "prune", "distill"}),
+    ],
 )
 @pytest.mark.slow
 def test_a_short_run_still_restructures(tmp_path, recipe, strategy, steps):

@@ -23,7 +23,7 @@ def settings_in(tmp_path, data):
 
 
 def test_the_reference_recipe():
-    settings = resolve({"env": "breakout", "recipe": "reference", "strategy": "grow"})
+    settings = resolve({"env": "breakout", "recipe": "reference", "strategy": "dendrites"})
     expected = {
         **{"network": "conv:16x128", "frames": 5_000_000, "batch_size": 32, "gamma": 0.99},
         **{"replay_capacity": 100_000, "learning_starts": 5_000, "update_every": 1, "n_step": 1},
@@ -44,7 +44,7 @@ def test_the_reference_recipe():
 def test_later_layers_win_key_by_key():
     file = {"env": "freeway", "n-step": 5, "seed": 1, "schedule": {"patience": 7, "tries": 3}}
     settings = resolve(file, {"seed": "2", "schedule": {"tries": "1"}})
-    assert (settings.recipe, settings.optimizer, settings.n_step) == ("fast", "adam", 5)
+    assert (settings.recipe, settings.optimizer, settings.n_step) == ("large-batch", "adam", 5)
     assert (settings.seed, settings.schedule.patience, settings.schedule.tries) == (2, 7, 1)
 
 
@@ -67,7 +67,8 @@ def test_config_toml_gives_the_same_settings_back(tmp_path, recipe, strategy, fr
     limit = {"schedule": {"max_parameters": 6600}} if strategy == "start-small" else {}
     if strategy != "static" and not PLANS[strategy]:
         limit = {"schedule": {"target_parameters": 6600}}  # A share needs a network that fits.
-    given = {"env": "asterix", "recipe": recipe, "strategy": strategy, "frames": frames}
+    env = "ALE/Pong-v5" if "atari" in recipe else "asterix"
+    given = {"env": env, "recipe": recipe, "strategy": strategy, "frames": frames}
     settings = resolve(given | limit)
     folder = RunFolder(tmp_path)
     folder.write_settings(settings, None)

@@ -1,7 +1,9 @@
-"""The schedules of `grow-prune`, which hands over to a small student, and of `start-small`."""
+"""The schedules of `grow`, of `grow-prune` with its small student, and of `start-small`."""
 
 import pytest
 
+from growrl.agents.names import GAMES
+from growrl.agents.shapes import Sizer
 from growrl.errors import InterruptedWorkError, SettingError
 from growrl.runs import launch
 from growrl.runs.continuation import branched_settings
@@ -11,39 +13,108 @@ from growrl.runs.recipes import resolve
 from tests.runs.helpers import Listener, outcome
 
 GIVEN = {"env": "seaquest", "strategy": "grow-prune"}
-STEPS = ["distill", "dendrites", "thin", "distill", "distill", "distill"]
+STUDENT = ["distill", "thin", "distill", "distill", "distill"]
 
 
 def steps(settings):
     return [step.step for step in settings.schedule.plan]
 
 
+def parameters(settings):
+    sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
+    return sizer.parameters(settings.network)
+
+
+@pytest.mark.parametrize("strategy", ["grow", "grow-prune"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        *({"env": game} for game in GAMES),
+        {"env": "seaquest", "recipe": "reference"},
+        {"env": "Acrobot-v1", "recipe": "ppo"},
+        {"env": "MountainCar-v0"},
+        {"env": "ALE/Pong-v5"},
+        {"env": "ALE/Pong-v5", "recipe": "atari"},
+    ],
+    ids=str,
+)
+def test_growth_starts_small_unless_a_network_or_a_plan_is_given(given, strategy):
+    settings, usual = resolve(given, {"strategy": strategy}), resolve(given)
+    assert parameters(settings) <= min(6_600, parameters(usual) / 4)
+    assert steps(settings)[0] == "grow"
+    for own in ({"network": usual.network}, {"schedule": {"plan": ["widen"]}}):
+        assert resolve(given, {"strategy": strategy}, own).network == usual.network
+
+
+def test_growth_is_trusted_up_to_half_of_the_recipes_size_and_must_then_show_a_gain():
+    def verdicts(**given):
+        schedule = resolve({"env": "breakout", "strategy": "grow", **given}).schedule
+        growth = [schedule.settings(step) for step in schedule.plan if step.growth]
+        return [(step.verdict, step.repeats) for step in growth]
+
+    assert verdicts() == [("lenient", 4), ("twin", 3)]
+    assert verdicts(network="conv:8x64") == [("lenient", 1), ("twin", 3)]
+    assert verdicts(network="conv:16x128") == [("twin", 3)]
+    assert verdicts(env="CartPole-v1", recipe="fast", network="mlp:8") == [("twin", 3)]
+    assert verdicts(schedule={"verdict": "twin"}) == [("twin", 4), ("twin", 3)]
+
+
+@pytest.mark.slow
+def test_grow_says_why_it_grows_stays_within_its_limit_and_resumes_bit_for_bit(tmp_path):
+    brief = {"frames": 6000, "learning_starts": 500, "episode_limit": 30, "test_episodes": 3}
+    limit = {"max_parameters": 20_000, "verdict": "always"}
+    settings = resolve({"env": "breakout", "strategy": "grow", "schedule": limit}, brief)
+    summary = launch.start(settings, tmp_path / "straight")
+    events = read_events(RunFolder(tmp_path / "straight"))
+    grown = [e for e in events if (e["kind"], e.get("step")) == ("restructure", "grow")]
+    for word in ("doubling hidden", "a dendrite on conv", "a layer after hidden"):
+        assert word in grown[0]["reason"]
+    assert 3 * summary["start_parameters"] < max(e["parameters"] for e in events) <= 20_000
+    assert summary["backend"] == "fused" and summary["plan_complete"]
+    with pytest.raises(InterruptedWorkError):
+        launch.start(settings, tmp_path / "stopped", Listener(1000))
+    launch.resume(tmp_path / "stopped")
+    assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
+
+
+def test_earlier_defaults_keep_their_recipe_network_and_plans():
+    for strategy, plan in (
+        ("grow", ["dendrites"]),
+        ("grow-prune", ["distill", "dendrites", *STUDENT[1:]]),
+    ):
+        settings = resolve({"env": "seaquest", "strategy": strategy, "defaults": 2})
+        assert (settings.recipe, settings.network, steps(settings)) == ("fast", "conv:16x128", plan)
+
+
 def test_the_student_takes_over_at_one_frame_with_or_without_a_branch():
-    for start in (0, 2_800_000):
-        settings = resolve(GIVEN, {"validate_every": "25k"}, start=start)
-        assert steps(settings) == STEPS and settings.schedule.target_parameters == 6_600
-        assert start + 25_000 * settings.schedule.first == 2_825_000
+    given = {"recipe": "fast", "validate_every": "25k"}
+    grown = resolve(GIVEN, given)
+    assert steps(grown) == ["grow", *STUDENT] and grown.schedule.target_parameters == 6_600
+    assert 25_000 * grown.schedule.plan[1].first == 2_825_000
+    dense = resolve({"env": "seaquest"}, given)
+    branch = branched_settings(dense, 2_800_000, GIVEN | given, print)
+    assert steps(branch) == STUDENT and 25_000 * branch.schedule.first == 25_000
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {"recipe": "reference"},
-        {"network": "conv:4x32"},
+        {"network": "mlp:20"},
         {"dueling": True},
         {"env": "CartPole-v1"},
         {"schedule": {"target_parameters": 60_000}},
-        {"schedule": {"plan": "dendrites, prune"}},
     ],
 )
 def test_elsewhere_the_plain_plan_applies(changes):
     settings = resolve(GIVEN, changes)
-    assert steps(settings) == ["dendrites", "prune"] and settings.schedule.trigger == "plateau"
+    assert steps(settings) == ["grow", "prune", "distill"]
+    assert settings.schedule.trigger == "plateau"
 
 
 def test_the_users_settings_win():
     schedule = resolve(GIVEN, {"schedule": {"temperature": 0.5, "first": 3}}).schedule
-    assert (schedule.settings(schedule.plan[0]).temperature, schedule.first) == (0.5, 3)
+    assert (schedule.settings(schedule.plan[1]).temperature, schedule.first) == (0.5, 3)
 
 
 @pytest.mark.slow
@@ -52,8 +123,8 @@ def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
     settings = resolve(GIVEN, brief, {"schedule": {"target_parameters": 1334}})
     summary = launch.start(settings, tmp_path / "straight")
     events = read_events(RunFolder(tmp_path / "straight"))
-    assert [event["step"] for event in events if event["kind"] == "restructure"] == STEPS
-    assert "growth" in {event["phase"] for event in events}
+    done = [event["step"] for event in events if event["kind"] == "restructure"]
+    assert done[0] == "grow" and [step for step in done if step != "grow"] == STUDENT
     assert 1320 < summary["parameters"] <= 1334 and summary["plan_complete"]
     assert summary["backend"] == "fused"
     with pytest.raises(InterruptedWorkError):
@@ -102,7 +173,7 @@ def test_a_run_that_started_small_can_be_branched():
 
 
 def test_under_max_parameters_the_student_is_small_as_in_release_1():
-    assert resolve(GIVEN, {"schedule": {"max_parameters": 20_000}}).schedule.plan[0].network == (
+    assert resolve(GIVEN, {"schedule": {"max_parameters": 20_000}}).schedule.plan[1].network == (
         "conv:26-6x31"
     )
 

@@ -90,8 +90,8 @@ def test_a_twin_is_refused_where_none_can_be_trained_or_scored(given):
         ({"recipe": "ppo"}, "history", 1),
     ],
 )
-def test_grow_has_a_twin_wherever_it_can_and_is_not_told_otherwise(given, verdict, restart):
-    schedule = resolve({"env": "breakout", "strategy": "grow", **given}).schedule
+def test_dendrites_have_a_twin_wherever_they_can_unless_told_otherwise(given, verdict, restart):
+    schedule = resolve({"env": "breakout", "strategy": "dendrites", **given}).schedule
     assert (schedule.verdict, schedule.lr_restart) == (verdict, restart)
 
 
@@ -104,4 +104,4 @@ def test_a_stored_study_keeps_the_verdict_that_it_was_made_with(tmp_path):
     )
     ((_, old),) = plan_sweep(study, stored).listing()
     ((_, new),) = plan_sweep(study, StudyFolder(tmp_path / "new")).listing()
-    assert stored.done(old) and new.settings.schedule.verdict == "twin"
+    assert stored.done(old) and new.settings.schedule.verdict == "lenient"

@@ -71,7 +71,8 @@ def test_a_config_is_not_refused_even_with_another_budget(tmp_path, recipe, stra
     limit = {"max_parameters": 6600} if strategy == "start-small" else {}
     if strategy != "static" and not PLANS[strategy]:
         limit = {"target_parameters": 6600}  # A share would need a network that fits the game.
-    given = {"env": "asterix", "recipe": recipe, "strategy": strategy, "schedule": limit}
+    env = "ALE/Pong-v5" if "atari" in recipe else "asterix"
+    given = {"env": env, "recipe": recipe, "strategy": strategy, "schedule": limit}
     # The control of a study inherits settings that it has no use for.
     settings = resolve(given, {"priority_exponent": 0.1, "scheduler_factor": 0.1})
     RunFolder(tmp_path).write_settings(settings, None)

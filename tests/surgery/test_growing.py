@@ -9,7 +9,16 @@ from torch.testing import assert_close
 from growrl import GrowrlError, surgery
 from growrl.agents.networks import ConvQNetwork
 from growrl.errors import NothingToDoError
-from tests.surgery.helpers import loss, open_gates, outputs, wrap_quietly, wrapped
+from tests.surgery.helpers import (
+    assert_in_step,
+    loss,
+    open_gates,
+    outputs,
+    rigged,
+    train,
+    wrap_quietly,
+    wrapped,
+)
 from tests.surgery.zoo import ZOO
 
 
@@ -111,10 +120,37 @@ def test_new_units_learn():
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
-def test_widening_stops_at_a_norm_across_units(name):
+def test_a_layer_under_a_norm_is_doubled_with_its_follower_and_its_copies_learn_apart(name):
+    rig, batch = rigged(name)
+    nets = rig.net, *rig.followers
+    before = [outputs(net, batch) for net in nets]
+    assert surgery.widen(rig.net, "0").details["units"] == {"0": 8}
+    assert_in_step(rig)
+    assert_close([outputs(net, batch) for net in nets], before)
+    assert len(rig.net[0].weight.flatten(1).unique(dim=0)) == 8
+    train(rig, batch, steps=3)
+    assert len(rig.net[0].weight.flatten(1).unique(dim=0)) == 16
+
+
+def test_a_layer_with_dendrites_and_depth_is_doubled_under_its_norm():
+    batch = torch.randn(5, 30)
+    net = nn.Sequential(nn.Linear(30, 7), nn.LayerNorm(7), nn.ReLU(), nn.Linear(7, 3))
+    surgery.wrap(net, batch)
+    surgery.add_dendrites(net, kind="sparse")
+    surgery.deepen(net)
+    for parameter in net.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter) * (parameter == 0))
+    before = outputs(net, batch)
+    surgery.widen(net, "0")
+    assert net[1].normalized_shape == (14,)
+    assert_close(outputs(net, batch), before)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+def test_other_widening_stops_at_a_norm_across_units(name):
     net = wrapped(name)
     with pytest.raises(GrowrlError, match="normalises across its units"):
-        surgery.widen(net, "0")
+        surgery.widen(net, "0", 2)
     with pytest.warns(surgery.LeftAloneWarning, match="0: '1' normalises"):
         assert surgery.widen(net).layers == ("4",)
 

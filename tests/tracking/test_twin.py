@@ -13,6 +13,7 @@ import growrl
 from tests.tracking.training import Run, inputs, loss, same
 
 TWIN = {"verdict": "twin", "trigger": "fixed", "first": 1, "every": 8, "tries": 1}
+VERDICTS = ("keep", "undecided", "rollback")
 GROW = {**TWIN, "plan": ["widen"], "growth_patience": 0}
 
 
@@ -39,7 +40,7 @@ class TwinRun(Run):
             twin = self.tracker.twin and level
             found += self.tracker.add_validation_score(level + lead, twin=twin).decisions
             self.check()
-        return [decision for decision in found if decision.kind in ("keep", "rollback")]
+        return [decision for decision in found if decision.kind in VERDICTS]
 
 
 @pytest.mark.slow
@@ -74,6 +75,39 @@ def test_a_steady_lead_is_kept_however_the_score_of_both_swings(mode, sign):
 @pytest.mark.parametrize("lead, kind", [(-4, "keep"), (-9, "rollback")])
 def test_a_cut_may_trail_its_twin_by_the_tolerance(lead, kind):
     (verdict,) = TwinRun({**TWIN, "plan": ["prune"]}).play([100] * 9, [lead] * 9)
+    assert verdict.kind == kind
+
+
+@pytest.mark.parametrize(
+    "leads, strict, lenient",
+    [
+        ([8, 10], "keep", "keep"),
+        ([-9, 15], "rollback", "undecided"),  # The noise leaves room for a gain, and for none.
+        ([1, 2], "rollback", "rollback"),  # It is surely ahead, and surely by too little.
+        ([0], "rollback", "rollback"),
+        ([-20, -10], "rollback", "rollback"),
+    ],
+)
+def test_a_lenient_verdict_keeps_undecided_growth_and_never_calls_it_a_gain(leads, strict, lenient):
+    for verdict, kind in (("twin", strict), ("lenient", lenient)):
+        run = TwinRun({**GROW, "verdict": verdict, "min_gain": 0.05})
+        (found,) = run.play([100] * 9, leads * 9)
+        assert found.kind == kind
+        assert (run.size > TwinRun(GROW).size) == (kind != "rollback")
+        assert (found.details["difference"] > found.details["margin"]) == (kind == "keep")
+
+
+@pytest.mark.parametrize("lead, kind", [(0, "undecided"), (-3, "rollback")])
+def test_while_the_twin_still_improves_only_harm_undoes_lenient_growth(lead, kind):
+    run = TwinRun({**GROW, "verdict": "lenient", "min_gain": 0.05})
+    (verdict,) = run.play(range(10, 100, 10), [lead] * 9)
+    assert verdict.kind == kind
+
+
+@pytest.mark.parametrize("leads, kind", [([-4], "keep"), ([-9, 9], "rollback"), ([-6], "rollback")])
+def test_under_a_lenient_verdict_a_cut_must_show_that_it_is_harmless(leads, kind):
+    run = TwinRun({**TWIN, "plan": ["prune"], "verdict": "lenient"})
+    (verdict,) = run.play([100] * 9, leads * 9)
     assert verdict.kind == kind
 
 

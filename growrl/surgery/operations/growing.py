@@ -139,7 +139,8 @@ def widen(
         layer: One name or several. None is every layer that can be widened; or, given `batches`
             and `loss`, those where it pays.
         units: How many to add to each, rounded up to a multiple of a convolution's groups. None is
-            a quarter more.
+            a quarter more. A layer under a LayerNorm or its like can only be doubled, and is left
+            alone unless it is named.
         max_parameters: Fewer units are added where more would take the network beyond this size.
         batches: A function that gives a batch, some batches, or one.
         loss: `loss(net, batch)`, by which candidates and layers are ranked.
@@ -159,6 +160,13 @@ def widen(
         for name, group in groups.items():
             wanted, step = units or max(group.width // 4, 1), group.blocks
             amounts = range(step, wanted + step, step)
+            if group.norm:
+                amounts = range(group.width, group.width + 1)
+                if units not in (None, group.width):
+                    raise GrowrlError(
+                        f"Cannot add {units} units to {name!r}: a norm normalises across its "
+                        "units, and only doubling them keeps its outputs. Leave units out."
+                    )
             places[name] = Place({*group.makers, *group.sites}, partial(grow, group), amounts)
         ranked, added = rank(edit, places, batches, loss, candidates), dict[str, int]()
         named = layer is not None

@@ -5,21 +5,20 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
-import torch
 from pydantic import Field
 from torch import nn
 
 from growrl.errors import GrowrlError, NothingToDoError
 from growrl.options import Count
-from growrl.surgery.analysis.calling import Batches, Loss, draw, loss_on
+from growrl.surgery.analysis.calling import Batches, Loss, draw
 from growrl.surgery.analysis.sizes import count_parameters
-from growrl.surgery.analysis.state import borrowed, draw_seed, observing
+from growrl.surgery.analysis.slopes import Slope
+from growrl.surgery.analysis.state import borrowed, draw_seed
 from growrl.surgery.transaction.edits import Edit
 
 Candidates = Annotated[Count, Field(ge=1, le=10_000)]
 
 _WORTHWHILE = 0.1  # as a share of the best place's rate
-_STEP_SHARES = (1.0, 1 / 4, 1 / 16, 1 / 64, 1 / 256)
 
 
 class Place(NamedTuple):
@@ -115,23 +114,5 @@ def _measure(
     with borrowed(net):
         edit = Edit(net)
         place.grow(edit, seed, place.amounts[-1])
-        new = {net.get_parameter(name): where for name, where in edit.new_elements().items()}
-        start, slopes = 0.0, [torch.zeros_like(parameter) for parameter in new]
-        for batch in data:
-            with observing(net, grad=True):
-                value = loss_on(net, loss, batch) / len(data)
-                gradients = torch.autograd.grad(value, list(new), materialize_grads=True)
-            start += value.item()
-            for slope, gradient, where in zip(slopes, gradients, new.values(), strict=True):
-                slope += gradient * where
-        steepness = sum(float(slope.double().square().sum()) for slope in slopes)
-        if not search or steepness == 0:
-            return steepness
-        # The longest step is twice the one that would take a linear loss to zero.
-        longest, origins, lowest = 2 * abs(start) / steepness, [p.clone() for p in new], start
-        for share in _STEP_SHARES:
-            for parameter, origin, slope in zip(new, origins, slopes, strict=True):
-                parameter.copy_(origin - share * longest * slope)
-            with observing(net):
-                lowest = min(lowest, sum(loss(net, batch).item() for batch in data) / len(data))
-        return start - lowest
+        slope = Slope(net, edit.new_elements(), data, loss)
+        return slope.best_drop(data, slope.start) if search else slope.steepness

@@ -26,6 +26,24 @@ def dormant_share(net: nn.Module, batch: Any, *, threshold: Fraction = 0.0) -> d
     return analysis.by_name({group: len(dormant[group]) / group.width for group in groups})
 
 
+@checked_arguments
+def dormant_units(
+    net: nn.Module, batch: Any, *, threshold: Fraction = 0.0, layers: Layers = None
+) -> dict[str, list[int]]:
+    """The dormant units that can be removed, by layer, in the form that `prune` takes as `remove`.
+
+    The groups of a convolution or norm each give up as many, and each keeps a unit.
+    """
+    analysis, found = NetworkAnalysis(net), {}
+    groups = analysis.select_groups("prune", layers)
+    for group, units in _dormant(net, groups, batch, threshold, strict=True).items():
+        size = group.width // group.blocks
+        blocks = [units[units // size == block].tolist() for block in range(group.blocks)]
+        if count := min(size - 1, *map(len, blocks)):
+            found[analysis.names[group.makers[0]]] = [u for own in blocks for u in own[:count]]
+    return found
+
+
 def _dormant(
     net: nn.Module, groups: Sequence[Group], batch: Any, threshold: float, strict: bool = False
 ) -> dict[Group, Tensor]:

@@ -63,16 +63,25 @@ def remove_units(edit: Edit, removed: Mapping[Group, Tensor]) -> None:
 def add_units(
     group: Group, count: int, edit: Edit, seed: int, others: Iterable[Group] = ()
 ) -> None:
-    """Add units with random inputs and zero outputs. The sites of `others` are kept up to date."""
+    """Add units with random inputs and zero outputs. The sites of `others` are kept up to date.
+
+    Under a norm `count` must be the group's width. Each new unit then copies the inputs of an old
+    one, which leaves the norm's statistics as they are (Net2Net, Chen et al. 2016). The norm gives
+    the copy the opposite sign, so that after a ReLU it is a new feature from the start.
+    """
     generator = torch.Generator().manual_seed(seed)
     for side, gaps in _by_side([group], partial(_gaps, count)).items():
-        _resize(edit, side, index := _index_with(gaps))
+        index = _index_with(gaps)
+        fresh, copies = index < 0, group.norm is not None and not side.reads
+        _resize(edit, side, index.masked_scatter(fresh, index[~fresh]) if copies else index)
         for module, key, dim in side.tensor_axes():
-            if not side.reads:
-                _start(edit, side.layer, (module, key, dim), index < 0, generator)
-            elif key == MASK:
-                mask = getattr(module, key)
-                mask |= _at_inputs(side.layer, index < 0, dim, mask)
+            tensor = getattr(module, key)
+            if side.reads and key == MASK:
+                tensor |= _at_inputs(side.layer, fresh, dim, tensor)
+            elif copies and side.layer is group.norm:
+                edit.overwrite(tensor, along(fresh, dim, tensor), -tensor)
+            elif not side.reads and not copies:
+                _start(edit, side.layer, (module, key, dim), fresh, generator)
         for other in others if side.reads or side.layer not in group.makers else ():
             if site := other.sites.get(side.layer):
                 other.sites[side.layer] = Site(site.units[index].where(index >= 0, -1), site.axis)
@@ -84,8 +93,15 @@ def restart_units(edit: Edit, units: Mapping[Group, Tensor]) -> None:
         for module, key, dim in side.tensor_axes():
             if not side.reads and key != MASK:
                 _start(edit, side.layer, (module, key, dim), fresh, edit.generator)
-            elif isinstance(tensor := getattr(module, key), nn.Parameter):
-                edit.overwrite(tensor, _at_inputs(side.layer, fresh, dim, tensor), 0.0)
+    silence_units(edit, units)
+
+
+def silence_units(edit: Edit, units: Mapping[Group, Tensor]) -> None:
+    """Zero the weights that read the units with the given numbers."""
+    for side, silent in positions_of(units).items():
+        for module, key, dim in side.tensor_axes():
+            if side.reads and isinstance(tensor := getattr(module, key), nn.Parameter):
+                edit.overwrite(tensor, _at_inputs(side.layer, silent, dim, tensor), 0.0)
 
 
 def _gaps(count: int, group: Group, site: Site) -> Tensor:

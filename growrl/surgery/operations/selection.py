@@ -75,7 +75,10 @@ class NetworkAnalysis(Trace):
         return operation in ("dendrites", "sparsify") and isinstance(layer, Host)
 
     def reason(self, operation: str, layer: nn.Module) -> str | None:
-        """Why `operation` leaves `layer` alone, or None if it may change it."""
+        """Why `operation` leaves `layer` alone, or None if it may change it.
+
+        The operation "double" is widening by as many units as there are, which works under a norm.
+        """
         if operation == "deepen" and layer in self._added:
             return "deepen has added it, and adds the next one to the same layer as before"
         if not self.applies(operation, layer):
@@ -98,8 +101,9 @@ class NetworkAnalysis(Trace):
             return IS_OUTPUT if group.locked == IS_OUTPUT else None
         if group.locked:
             return group.locked
-        if operation != "prune" and group.norm:
-            return f"{self.names[group.norm]!r} normalises across its units, new ones included"
+        if operation in ("widen", "recycle") and group.norm:
+            cause = f"{self.names[group.norm]!r} normalises across its units, new ones included"
+            return f"{cause}. Given its name, widen doubles it" if operation == "widen" else cause
         if operation == "recycle":
             # Another network that shares these units would go on reading the restarted ones.
             return self.reason("widen", layer) if self.sharers.shapes else None
@@ -164,7 +168,8 @@ class NetworkAnalysis(Trace):
             raise GrowrlError(
                 f"{name!r} is a {kind}, not a layer with units. {suggest(name, self.layers)}"
             )
-        reason = self.reason(operation, layer)
+        doubles = operation == "widen" and layer in self.groups and self.groups[layer].norm
+        reason = self.reason("double" if doubles else operation, layer)
         if layer is not modules[name]:
             reason = f"it is a part of {self.names[layer]!r}"
         if reason:
@@ -205,7 +210,7 @@ class NetworkAnalysis(Trace):
         groups = [
             group
             for group in dict.fromkeys(self.groups.values())
-            if not group.locked and (operation == "prune" or not group.norm)
+            if not group.locked and (operation != "widen" or not group.norm)
         ]
         flaws: dict[Group, str | None] = {}
         waiting = apart(groups, lambda group: group.sites)
@@ -214,7 +219,7 @@ class NetworkAnalysis(Trace):
             flaw = self._try(operation, batch)
             if flaw and len(batch) > 1:
                 waiting += [batch[::2], batch[1::2]]
-            elif flaw and operation == "widen" and batch[0].width == 1 and not batch[0].interleaved:
+            elif flaw and operation != "prune" and batch[0].width == 1 and not batch[0].interleaved:
                 # One unit does not show whether a flatten keeps units apart or interleaves them.
                 batch[0].interleaved = True
                 waiting.append(batch)
@@ -228,10 +233,10 @@ class NetworkAnalysis(Trace):
 
         def grow() -> None:
             for group in groups:
-                add_units(group, group.blocks, edit, seed=0)
+                add_units(group, group.width if group.norm else group.blocks, edit, seed=0)
 
         with autograd(False), borrowed(self.net):
-            if operation == "widen":
+            if operation != "prune":
                 return extend(self, grow)
             wide = [group for group in groups if group.width > group.blocks]
             return cut(edit, self, {g: torch.arange(0, g.width, g.width // g.blocks) for g in wide})

@@ -1,7 +1,8 @@
 """Reading a network's structure into a blueprint, and giving that structure to another instance."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -39,6 +40,7 @@ from growrl.surgery.transaction.attributes import capture_attributes, reinstate_
 
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
+_NORM_EPSILON = 1e-5
 _ONE_SLOPE = LayerPlan("other", {"weight": (1,)}, {"num_parameters": 1}, False, ())
 
 
@@ -103,8 +105,8 @@ def apply_blueprint(net: nn.Module, blueprint: Blueprint) -> None:
     """Give `net`, wrapped or not, the structure in `blueprint`; or fail and change nothing.
 
     A tensor keeps its object and its values if its shape stays, and becomes zeros otherwise. An
-    `nn.Identity` may become a plain Linear or convolution and back, and an `nn.ModuleList` of such
-    layers may change its length.
+    `nn.Identity` may become a plain Linear, convolution or LayerNorm and back, and an
+    `nn.ModuleList` of Linears or convolutions may change its length.
     """
     net = uncompiled(net)
     with savepoint(net, weights=False), autograd(False):
@@ -152,18 +154,28 @@ def _fit_slot(
     layer, kind = layers[name], _kind(layers[name])
     if kind == plan.kind:
         return layer
-    if name and plan.kind == "identity" and is_stock(layer):
+    # A blueprint does not record a norm's epsilon, so only the usual one can be built again.
+    is_usual_norm = type(layer) is nn.LayerNorm and layer.eps == _NORM_EPSILON
+    can_return = (is_stock(layer) or is_usual_norm) and _builder(_plan(layer))
+    if name and plan.kind == "identity" and can_return:
         replacement: nn.Module = nn.Identity()
-    elif name and kind == "identity" and plan.kind in KINDS:
+    elif name and kind == "identity" and (build := _builder(plan)):
         device, dtype = placement(net)
-        sizes = (1, 1) if plan.kind == "linear" else (1, 1, 1)
-        replacement = KINDS[plan.kind](*sizes, device="meta", dtype=dtype).to_empty(device=device)
+        replacement = build(device="meta", dtype=dtype).to_empty(device=device)
         for parameter in replacement.parameters():
             parameter.zero_().requires_grad_(any(p.requires_grad for p in net.parameters()))
     else:
         raise MismatchError(f"layer {name!r} is {plan.kind} there and {kind} here")
     net.set_submodule(name, replacement.train(layer.training))
     return replacement
+
+
+def _builder(plan: LayerPlan) -> Callable[..., nn.Module] | None:
+    """What builds the smallest layer of the plan's type, if that is one which can fill a slot."""
+    if plan.kind in KINDS:
+        return partial(KINDS[plan.kind], *((1, 1) if plan.kind == "linear" else (1, 1, 1)))
+    is_norm = "normalized_shape" in plan.settings and plan.shapes.keys() == {"weight", "bias"}
+    return partial(nn.LayerNorm, 1) if is_norm else None
 
 
 def _fit_layer(name: str, layer: nn.Module, plan: LayerPlan) -> None:

@@ -89,10 +89,11 @@ class Step(StepSettings):
 
     _unused: dict[str, Any] = PrivateAttr(default_factory=dict)
 
-    def apply(self, net: Network, context: Context) -> None:
+    def apply(self, net: Network, context: Context) -> str | None:
         """Change `net` in place: write to its weights, or call `growrl.prune` and the rest.
 
-        Raise `growrl.NothingToDoError` to have the step skipped.
+        A sentence that it returns goes into the log. Raise `growrl.NothingToDoError` to have the
+        step skipped.
         """
         raise NotImplementedError("a step needs a method apply(self, net, context)")
 
@@ -104,6 +105,11 @@ class Step(StepSettings):
     def step(self) -> str:
         """Its name in a settings file."""
         return name_of(type(self))
+
+    @property
+    def has_twin(self) -> bool:
+        """Whether it is judged against an unchanged copy of the network."""
+        return self.verdict in ("twin", "lenient")
 
     @property
     def overrides(self) -> set[str]:

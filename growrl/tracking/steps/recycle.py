@@ -10,7 +10,7 @@ class Recycle(LayerStep):
     needs = ("batches",)
 
     dormant_threshold: float = shared(0.025, ge=0, lt=1)
-    """A unit is recycled when its mean activity is at most this share of its layer's mean."""
+    """A unit is dormant when its mean activity is at most this share of its layer's mean."""
 
     def check(self, net: Network, context: Context) -> None:
         self.check_layers(net, "recycle")

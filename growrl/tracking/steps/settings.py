@@ -44,8 +44,9 @@ class StepSettings(Options):
     stage_every: Count = shared(1, ge=1)
     """Validations between stages."""
 
-    verdict: Literal["history", "twin", "always"] = shared("history")
-    """Whether a step is judged by earlier scores, by an unchanged copy, or not at all."""
+    verdict: Literal["history", "twin", "lenient", "always"] = shared("history")
+    """Whether a step is judged by earlier scores, by an unchanged copy (twin), or not at all.
+    lenient also has a twin, and gives the larger network the benefit of the doubt."""
     tolerance: float = shared(0.05, ge=0)
     """The share of the score before any pruning that all prunings together may lose."""
     min_gain: float = shared(0.0, ge=0)

@@ -13,6 +13,8 @@ class Widen(RandomGrowth):
 
     def check(self, net: Network, context: Context) -> None:
         self.check_layers(net, "widen")
+        if self.layers and self.units:  # A layer under a norm cannot grow by just any number.
+            growrl.widen(growrl.copy_of(net), self.layers, self.units, seed=0)
 
     def apply(self, net: Network, context: Context) -> None:
         growrl.widen(net, self.layers, self.units, **self.options(context))

@@ -1,0 +1,77 @@
+"""Where a growing run starts, how fast it grows, and how its growth is judged."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+from growrl.agents.shapes import Sizer
+from growrl.errors import SettingError
+from growrl.runs.settings import Settings
+
+_START_SHARE = 1 / 32  # of the recipe's network
+_SMALLEST_START, _LARGEST_START = 128, 6_600
+_TRIAL_SHARE = 0.025  # of the validations
+_TRIM_AT, _PRUNE_AT = 0.5, 0.7  # of the validations, while the learning rate can still mend a cut
+_PROVEN_DOUBLINGS = 3
+_WORTHWHILE_GAIN = 0.05
+# Unlike the gain of growth, the loss of a cut shows at once. Each of these about halves the size.
+_SPARE_UNITS = {"criterion": "taylor", "prune_ratio": 0.3, "repeats": 4, "tolerance": 0.04}
+
+
+def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
+    """Judge growth by a twin where one can be trained. Both learn at the same rate."""
+    if "verdict" in settings.schedule.model_fields_set:
+        verdict = settings.schedule.verdict
+    if not settings.can_train_twin or verdict not in ("twin", "lenient"):
+        return {}
+    return {"verdict": verdict, "lr_restart": None, "retry_lr_factor": 1.0}
+
+
+class Growth:
+    """Growth in large steps, early in the run.
+
+    It often pays later than a trial lasts. So up to half of the size of `usual`, the recipe's
+    network, it stays unless a trial shows it to be useless. Beyond that it has to show a gain.
+
+    Attributes:
+        start: The network that the run starts with.
+        doublings: How often that network can double before it passes half of the usual size.
+    """
+
+    def __init__(self, settings: Settings, usual: str, chooses_network: bool) -> None:
+        sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
+        size, self.start = sizer.parameters(settings.network), settings.network
+        with suppress(SettingError):  # The recipe's network may not suit this environment.
+            size = sizer.parameters(usual)
+        if chooses_network:
+            wanted = min(max(int(_START_SHARE * size), _SMALLEST_START), _LARGEST_START)
+            limit = settings.schedule.max_parameters
+            self.start = sizer.fit(usual, min(wanted, limit // 2) if limit else wanted) or usual
+        self.doublings = max(0, round(math.log2(size / 2 / sizer.parameters(self.start))))
+        self._validations = settings.schedule.budget
+        self._judging: dict[str, Any] = {"lr_restart": None, "retry_lr_factor": 1.0}
+        self._judging |= twin_schedule(settings, "lenient")
+
+    def schedule(self) -> dict[str, Any]:
+        """The schedule of `grow`, which ends by giving back the units that stay unused."""
+        trusted = [{"step": "grow", "repeats": self.doublings}] if self.doublings else []
+        proven = {"step": "grow", "repeats": _PROVEN_DOUBLINGS, "tries": 1 if trusted else 2}
+        trim = self._cut("trim", _TRIM_AT)
+        if self._judging.get("verdict") != "lenient":
+            return {"plan": [*trusted, proven, trim], **self._shared()}
+        strict, spare = {"verdict": "twin"}, self._cut("prune", _PRUNE_AT) | _SPARE_UNITS
+        return {"plan": [*trusted, proven | strict, trim | strict, spare], **self._shared()}
+
+    def step(self) -> dict[str, Any]:
+        """The same growth as one step of another plan. A teacher may reach the usual size."""
+        return {"step": "grow", "repeats": self.doublings + 1, **self._shared()}
+
+    def _cut(self, step: str, at: float) -> dict[str, Any]:
+        waits = {"first": max(1, round(at * self._validations))} if self._validations else {}
+        return {"step": step, "tries": 1, **waits}
+
+    def _shared(self) -> dict[str, Any]:
+        shared = {"trigger": "fixed", "growth_patience": 0, "tries": 3, "kind": "sparse"}
+        if self._validations:
+            shared["every"] = max(1, round(_TRIAL_SHARE * self._validations))
+        return shared | {"min_gain": _WORTHWHILE_GAIN} | self._judging
