@@ -11,11 +11,9 @@ from growrl.runs.settings import Settings
 _START_SHARE = 1 / 32  # of the recipe's network
 _SMALLEST_START, _LARGEST_START = 128, 6_600
 _TRIAL_SHARE = 0.025  # of the validations
-_TRIM_AT, _PRUNE_AT = 0.5, 0.7  # of the validations, while the learning rate can still mend a cut
+_TRIM_AT = 0.5  # of the validations, while the learning rate can still mend the cut
 _PROVEN_DOUBLINGS = 3
 _WORTHWHILE_GAIN = 0.05
-# Unlike the gain of growth, the loss of a cut shows at once. Each of these about halves the size.
-_SPARE_UNITS = {"criterion": "taylor", "prune_ratio": 0.3, "repeats": 4, "tolerance": 0.04}
 
 
 def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
@@ -56,19 +54,16 @@ class Growth:
         """The schedule of `grow`, which ends by giving back the units that stay unused."""
         trusted = [{"step": "grow", "repeats": self.doublings}] if self.doublings else []
         proven = {"step": "grow", "repeats": _PROVEN_DOUBLINGS, "tries": 1 if trusted else 2}
-        trim = self._cut("trim", _TRIM_AT)
-        if self._judging.get("verdict") != "lenient":
-            return {"plan": [*trusted, proven, trim], **self._shared()}
-        strict, spare = {"verdict": "twin"}, self._cut("prune", _PRUNE_AT) | _SPARE_UNITS
-        return {"plan": [*trusted, proven | strict, trim | strict, spare], **self._shared()}
+        if self._judging.get("verdict") == "lenient":
+            proven["verdict"] = "twin"
+        trim: dict[str, Any] = {"step": "trim", "tries": 1}
+        if self._validations:
+            trim["first"] = max(1, round(_TRIM_AT * self._validations))
+        return {"plan": [*trusted, proven, trim], **self._shared()}
 
     def step(self) -> dict[str, Any]:
         """The same growth as one step of another plan. A teacher may reach the usual size."""
         return {"step": "grow", "repeats": self.doublings + 1, **self._shared()}
-
-    def _cut(self, step: str, at: float) -> dict[str, Any]:
-        waits = {"first": max(1, round(at * self._validations))} if self._validations else {}
-        return {"step": step, "tries": 1, **waits}
 
     def _shared(self) -> dict[str, Any]:
         shared = {"trigger": "fixed", "growth_patience": 0, "tries": 3, "kind": "sparse"}

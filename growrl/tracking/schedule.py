@@ -84,7 +84,7 @@ class Schedule(StepDefaults):
     max_parameters: Count | None = Field(default=None, ge=1)
     """Growth never takes the network past this size."""
     target_parameters: Limit | None = None
-    """A binding size, or a share (5%) of the given network or the recipe's. The last cut meets it."""
+    """A binding size, or a share (5%) of the given or the recipe's network, met by the last cut."""
     target_macs: Limit | None = None
     """The same, for the multiply-adds of one action."""
     target_bytes: Limit | None = None

@@ -57,28 +57,24 @@ def judge_by_twin(leads: Sequence[Score], twin: History, step: Step, schedule: S
     noise = NormalDist().inv_cdf(schedule.confidence) * math.sqrt(scatter / len(late))
     lead, level = fmean(means), fmean(score.mean for score in twin.recent[-len(late) :])
     scale = abs(level)
-    story = (
-        f"it scores {oriented(level + lead, schedule):.4g} and its twin "
-        f"{oriented(level, schedule):.4g}: a lead of {lead:.3g}"
-    )
-    worthwhile, tolerated = step.min_gain * scale, step.tolerance * scale
-    if not step.growth:
-        # The benefit of the doubt goes to the cut, or under `lenient` to the larger network.
-        margin = (noise if step.verdict == "lenient" else -noise) - tolerated
-        keep = not exceeds(margin, lead)
-    elif (
-        not (keep := exceeds(lead, margin := max(noise, worthwhile))) and step.verdict == "lenient"
-    ):
+    worthwhile = step.min_gain * scale
+    margin = max(noise, worthwhile) if step.growth else -noise - step.tolerance * scale
+    keep = exceeds(lead, margin) if step.growth else not exceeds(margin, lead)
+    finding, undecided = f"where {margin:.3g} is required", False
+    if step.verdict == "lenient" and step.growth and not keep:
         # While the twin still improves, experience limits both, and a trial says little of what
         # the growth will be worth later. So only harm then speaks against it.
         earlier = [score.mean for score in twin.recent[-2 * len(late) : -len(late)]]
         improves = not earlier or exceeds(level, fmean(earlier) + worthwhile)
-        story += f", give or take {noise:.3g}"
-        if not exceeds(0 if improves else worthwhile, lead + noise):
-            reason = f"{story}, shows neither gain nor harm; the growth stays"
-            return Verdict(True, reason, lead, margin, undecided=True)
-    reason = f"{story}, where {margin:.3g} is required"
-    return Verdict(keep, reason if keep else f"{reason}; the twin takes over", lead, margin)
+        keep = undecided = not exceeds(0 if improves else worthwhile, lead + noise)
+        shown = "harm" if improves else f"that no gain of {worthwhile:.3g} is to be had"
+        finding = f"give or take {noise:.3g}, shows {'neither gain nor harm' if keep else shown}"
+    reason = (
+        f"it scores {oriented(level + lead, schedule):.4g} and its twin "
+        f"{oriented(level, schedule):.4g}: a lead of {lead:.3g}, {finding}"
+    )
+    reason += "; the growth stays" if undecided else "" if keep else "; the twin takes over"
+    return Verdict(keep, reason, lead, margin, undecided)
 
 
 def change(before: Level, after: Level, schedule: Schedule) -> str:

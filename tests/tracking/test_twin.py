@@ -104,13 +104,6 @@ def test_while_the_twin_still_improves_only_harm_undoes_lenient_growth(lead, kin
     assert verdict.kind == kind
 
 
-@pytest.mark.parametrize("leads, kind", [([-4], "keep"), ([-9, 9], "rollback"), ([-6], "rollback")])
-def test_under_a_lenient_verdict_a_cut_must_show_that_it_is_harmless(leads, kind):
-    run = TwinRun({**TWIN, "plan": ["prune"], "verdict": "lenient"})
-    (verdict,) = run.play([100] * 9, leads * 9)
-    assert verdict.kind == kind
-
-
 def test_a_cut_to_the_target_needs_no_twin():
     run = TwinRun({**TWIN, "plan": ["prune"], "target_parameters": 300})
     run.play([1], [0])
