@@ -12,15 +12,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from statistics import fmean, stdev
+
+from scipy.stats import trim_mean
 
 from experiments.compression import students
 from experiments.firmware.tables import fast_students, firmware, integer_returns  # noqa: F401
 from growrl.agents.names import GAMES
 from growrl.studies.intervals import ratio_of_means
-from growrl.studies.report.comparisons import Comparison, compare_all
+from growrl.studies.report.comparisons import COSTS, Comparison, compare_all
 from growrl.studies.report.evidence import Evidence, read_evidence
 from growrl.studies.wording import estimate, span
 
@@ -35,7 +37,7 @@ BUDGETS = {
     "0.5% parameters": "0.5% of the parameters",
 }
 # The studies that share their dense runs, and the one that has dense runs of its own.
-SHARED, OWN = ("final", "start-small", "grow"), ("grow-prune",)
+SHARED, OWN = ("final", "start-small"), ("grow-prune",)
 PLAIN = "grow-prune 5%, scratch"
 ARMS = {
     "`grow-prune` to 5%": (OWN, "grow-prune 5%"),
@@ -43,7 +45,6 @@ ARMS = {
     "`start-small`, never above 5%": (SHARED, "start-small"),
     "`prune` to 5%, with no teacher": (SHARED, "prune 5%"),
     "a plain network of 5%, trained small": (SHARED, PLAIN),
-    "`grow`, from a smaller start": (SHARED, "grow, twin"),
 }
 
 
@@ -149,9 +150,31 @@ def strategy_ratios() -> Rows:
     yield ["arm", *TITLES.values(), "IQM"]
     for label, (names, arm) in ARMS.items():
         yield [label, *ratios(compared(study("benchmark", *names), arm, "dense"))]
-    for label, arm in ("start-small", "start-small"), ("grow", "grow, twin"):
-        found = compared(study("benchmark", *SHARED), arm, PLAIN)
-        yield [f"`{label}` over the plain network", *ratios(found)]
+    found = compared(study("benchmark", *SHARED), "start-small", PLAIN)
+    yield ["`start-small` over the plain network", *ratios(found)]
+
+
+def growth() -> Rows:
+    evidence, fast = study("benchmark", ""), study("benchmark", "final")
+    yield ["", *TITLES.values(), "IQM"]
+    for arm in "dense", "grow":
+        each = (", ".join(f"{score:.1f}" for score in evidence.returns(arm, g)) for g in GAMES)
+        yield [f"return of {arm if arm == 'dense' else '`grow`'}, by seed", *each, ""]
+    older = {("fast", game): fast.results["dense", game] for game in GAMES}
+    both = replace(evidence, results=evidence.results | older)
+    yield ["dense, over `fast`", *ratios(compared(both, "dense", "fast"))]
+    yield ["`grow`, over dense", *ratios(compared(evidence, "grow", "dense"))]
+    for cost in "parameters", "training_time":
+        shares = [
+            [
+                getattr(run.summary, cost) / evidence.mean(cost, "dense", game)
+                for run in evidence.runs("grow", game).values()
+            ]
+            for game in GAMES
+        ]
+        overall = trim_mean(list(chain(*shares)), 0.25)
+        cells = (f"{share:.2f}" for share in (*map(fmean, shares), overall))
+        yield [f"its {COSTS[cost]}, over dense", *cells]
 
 
 def small_ways() -> Rows:

@@ -2,7 +2,7 @@
 
     python -m experiments.benchmark.figure
 
-It reads the stored students and three studies in results/, and runs nothing.
+It reads the stored students and two studies in results/, and runs nothing.
 """
 
 from collections.abc import Iterable
@@ -20,12 +20,11 @@ from growrl.studies.report.evidence import read_evidence
 
 ROOT = Path(__file__).parents[2]
 SIZES = {"parameters": "parameters", "macs": "multiply-adds"}
-STUDIES = ("final", "start-small", "grow")
+STUDIES = ("final", "start-small")
 ARMS = {
     "prune 5%": "prune, with no teacher",
     "grow-prune 5%, scratch": "a plain network, trained small",
     "start-small": "start-small",
-    "grow, twin": "grow",
 }
 
 

@@ -61,7 +61,7 @@ def students(
 
 
 def measure(game: str, seed: int) -> list[list[object]]:
-    settings = CompressionSettings(target_parameters="1%", seed=seed)
+    settings = CompressionSettings(target_parameters="1%", seed=seed, reinforce_frames=0)
     teacher = read_teacher(KEPT / f"{game}-seed{TUNING_SEED}.safetensors", settings, {})
     with isolated_torch(0), closing(teacher.protocol.make_environment()) as env:
         found = search.Search(teacher, env, settings, Progress(Observer()))

@@ -38,7 +38,7 @@ def student_path(game: str, seed: int, budget: str) -> Path:
 def compress(game: str, seed: int, key: str, shares: tuple[str, ...], scratch: Path) -> None:
     source, start = KEPT / f"{game}-seed{seed}.safetensors", time.process_time()
     out = scratch / ("students" if shares[1:] else "student.safetensors")
-    found = growrl.compress(source, out=out, **{f"target_{key}": shares})
+    found = growrl.compress(source, out=out, reinforce_frames=0, **{f"target_{key}": shares})
     minutes, rows = (time.process_time() - start) / 60 / len(shares), []
     for share, result in zip(shares, found if shares[1:] else [found], strict=True):
         student, teacher = result.students[0], result.teacher

@@ -2,7 +2,7 @@
 
     python -m experiments.firmware.students [GAME...]
 
-The students are kept in results/students/. Each takes one to two minutes on a core.
+The students are kept in results/students/. Each takes about three minutes on a core.
 """
 
 import sys
@@ -19,7 +19,7 @@ if __name__ == "__main__":
             continue
         teacher, out = (f / f"{game}.safetensors" for f in (stored.CHECKPOINTS / "teachers", KEPT))
         result = growrl.compress(
-            teacher, target_macs="10%", out=out, overwrite=True, progress=False
+            teacher, target_macs="10%", test_episodes=200, out=out, overwrite=True, progress=False
         )
         student, tests = result.students[0], (result.student_test, result.teacher_test)
         row = {"policy": game, "network": student.name, **vars(student.size)}

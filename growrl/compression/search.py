@@ -17,7 +17,8 @@ from torch import nn
 
 from growrl import surgery
 from growrl.agents.environments import Act, Environment, actions_in, observations_in
-from growrl.agents.fused import compiled_outputs, descend, greedy_actor
+from growrl.agents.fused import UncoveredError, compiled_outputs, descend, greedy_actor
+from growrl.agents.reinforcement import reinforced
 from growrl.agents.seeds import REEVALUATION_EPISODE, EpisodeSeeds, part_seed
 from growrl.agents.shapes import weights_within
 from growrl.compression.lessons import Examples, Lessons
@@ -82,7 +83,9 @@ class Search:
     ) -> None:
         self._teacher, self._env, self._progress = teacher, env, progress
         self._shape, self._actions = observations_in(env)[0], actions_in(env)
-        self._settings = settings = settings.for_actions(self._actions)
+        self._is_board = is_grid(self._shape) and observations_in(env)[1] == np.bool_
+        settings = settings.for_environment(self._actions, is_board=self._is_board)
+        self._settings, self._reinforce_frames = settings, settings.reinforce_frames or 0
         self._protocol = teacher.protocol.replace(seed=settings.seed)
         self._example = torch.tensor(env.reset(seed=0)[0][None])
         self._round_frames = settings.frames // 5
@@ -137,7 +140,9 @@ class Search:
         """Tell the progress bar that `budgets` searches and other `frames` are still to come."""
         settings = self._settings
         validations = _VALIDATED_ROUNDS if isinstance(self._actions, Box) else 2 + settings.rounds
+        validations += 2 * bool(self._reinforce_frames)
         each = validations * self._teacher_validation.frames + settings.rounds * self._round_frames
+        each += self._reinforce_frames
         tests = self._test_frames() * (1 if settings.keep else budgets)
         steps = settings.steps * (2 + settings.rounds * _REFINING_SHARE)
         self._progress.expect(frames + budgets * each + tests, budgets * steps)
@@ -199,7 +204,35 @@ class Search:
                 shell, best = _ranked(seen)[0]
                 refine(shell, self._actor(best.net), number)
                 validate(shell, number)
-        return [candidate for _, candidate in _ranked(seen)]
+        best, *others = (candidate for _, candidate in _ranked(seen))
+        return [self._reinforced(best) if self._reinforce_frames else best, *others]
+
+    def _reinforced(self, student: Candidate) -> Candidate:
+        """`student`, or what learning from its own return makes of it, if that plays better.
+
+        The best of several validation returns is too high, so the two play new episodes.
+        """
+        self._progress.status, frames = "the student learns from its return", self._reinforce_frames
+        observer, seed = self._progress.observer, part_seed(self._settings.seed, "reinforcement")
+        assert self.lessons.temperature
+
+        def critic(states: Array) -> Array:
+            return self._teachers_outputs(torch.from_numpy(states)).numpy()
+
+        try:
+            net = reinforced(student.net, critic, self._env, frames, self.lessons.temperature, seed)
+        except UncoveredError as error:
+            observer.notice(f"The student cannot learn from its return: {error.reason}.")
+            return student
+        self.teaching_frames += frames
+        first = self._settings.validation_episodes
+        before, after = (self._play(self._actor(own), first) for own in (student.net, net))
+        old, new = (format_return(result.mean, result.sem) for result in (before, after))
+        observer.say(
+            f"{student.name}, after learning from its return: {new} on new validation episodes, "
+            f"against {old} before"
+        )
+        return replace(student, net=net, validation=after) if after.mean > before.mean else student
 
     def smallest(self, share: float, within: Budget) -> tuple[list[Candidate], str | None]:
         """The students of the smallest budget found at which the best keeps `share` of the return.
@@ -248,7 +281,7 @@ class Search:
     def _with_executed(self, budget: Budget) -> Budget:
         """On a boolean board, a share of the multiply-adds also limits those that C executes."""
         states, teacher = self.lessons.examples[0], self._teacher
-        if "macs" not in budget.limits or states.dtype != torch.bool or not is_grid(self._shape):
+        if "macs" not in budget.limits or not self._is_board:
             return budget
         # A teacher whose layers cannot be seen is taken to skip as much as the usual one does.
         share = (
@@ -314,11 +347,14 @@ class Search:
     def _examples(self, act: Act, frames: int) -> Examples:
         states = torch.from_numpy(self._collector.collect(act, frames))
         self.teaching_frames += frames
+        return states, self._teachers_outputs(states)
+
+    def _teachers_outputs(self, states: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
             outputs = torch.cat([self._teacher.net(part) for part in states.split(512)])
         if outputs.isnan().any():
             raise GrowrlError("The teacher gives NaN in some states. Use another teacher.")
-        return states, outputs
+        return outputs
 
     def _play(self, act: Act, first: int = 0) -> Evaluation:
         # Every candidate plays the same episodes, so that luck differs less between them.

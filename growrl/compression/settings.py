@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator, model_validator
 
 from growrl.errors import GrowrlError, SettingError
 from growrl.evaluation.settings import EnvironmentSettings
-from growrl.format.actions import Actions
+from growrl.format.actions import Actions, Choice
 from growrl.options import LIMITS, MOST_EPISODES, Count, Options, Share, read_limit
 from growrl.teachers.settings import TeacherSettings
 
@@ -15,6 +15,7 @@ _LARGEST, _MOST_BUDGETS = 10**11, 100
 # A comma may also mark thousands or decimals, which the reader of one limit explains. But
 # 800,400,200 is a list: it needs a folder, so one number that is written so is refused.
 _NUMBER, _HUNDREDS = r"\d{1,3}(,\d{3})+|0?,\d+|\d+,\d+ ?%", r"[1-9]\d\d(,[1-9]\d\d)+"
+_REINFORCE_SHARE = 4  # times `frames`
 _FOR_CONTINUOUS_ACTIONS = {"frames": 20_000, "rounds": 8}
 
 
@@ -89,6 +90,9 @@ class CompressionSettings(TeacherSettings, EnvironmentSettings, _Budgets):
     rounds: Count = Field(default=2, ge=0, le=100)
     """Rounds of DAgger, in which a student plays and then learns on those states too (default: 2,
     or 8 for continuous actions)."""
+    reinforce_frames: Count | None = Field(default=None, ge=0)
+    """Frames in which the best student then learns from its own return, with the teacher's action
+    values as the critic (default: four times `frames` on a boolean board, else 0)."""
     temperature: float | None = Field(default=None, gt=0)
     """The teacher's values are divided by this before the softmax (default: from their gaps)."""
     validation_episodes: Count = Field(default=100, ge=2, le=MOST_EPISODES)
@@ -96,8 +100,15 @@ class CompressionSettings(TeacherSettings, EnvironmentSettings, _Budgets):
     test_episodes: Count | None = Field(default=None, ge=1, le=MOST_EPISODES)
     """Test episodes of teacher and student (default: as in the policy's own test, else 100)."""
 
-    def for_actions(self, actions: Actions) -> Self:
-        """With the defaults for this kind of action."""
+    def for_environment(self, actions: Actions, *, is_board: bool) -> Self:
+        """With the defaults for this kind of action, and for a boolean board such as MinAtar's."""
+        if isinstance(actions, Choice):
+            usual = _REINFORCE_SHARE * self.frames * is_board
+            frames = usual if self.reinforce_frames is None else self.reinforce_frames
+            return self.model_copy(update={"reinforce_frames": frames})
+        if self.reinforce_frames:
+            cause = "it needs the value of each action, and so one discrete action."
+            raise SettingError("reinforce_frames", cause, "Leave it out.")
         if actions.counts:
             return self
         if self.temperature is not None:

@@ -31,15 +31,15 @@ class Reevaluation:
     unreported: list[dict[str, Any]] = field(default_factory=list)
     """The events of the matches that the run has yet to log."""
 
-    def latest_wins(self, best: nn.Module, latest: nn.Module) -> bool:
-        """False, without a match, unless they are two networks of one size."""
+    def latest_wins(self, best: nn.Module, latest: nn.Module, name: str = "latest") -> bool:
+        """False, without a match, unless they have one size. The event calls `latest` `name`."""
         sizes = {surgery.count_parameters(net) for net in (best, latest)}
         if len(sizes) > 1 or _same(best, latest):
             return False
         old, new = self._play(best), self._play(latest)
         reason = (
             f"over {len(old.returns)} new episodes the best-validated network scores "
-            f"{old.mean:.4g}, and the latest {new.mean:.4g}; the "
+            f"{old.mean:.4g}, and the {name} {new.mean:.4g}; the "
             f"{'latest takes its place' if new.mean > old.mean else 'best-validated stays'}"
         )
         frames = old.frames + new.frames

@@ -104,7 +104,8 @@ def assemble(settings: Settings, checkpoint: Mapping[str, Any] | None = None) ->
 
 def share_done(settings: Settings, agent: Agent) -> float:
     """The share of the run's frames that is spent, or of its episodes if that is larger."""
-    return max(agent.frame / settings.frames, agent.episodes / (settings.episodes or math.inf))
+    episodes = agent.episodes / (settings.episodes or math.inf)
+    return max(agent.frame / settings.learning_frames, episodes)
 
 
 def _start_within(net: nn.Module, limit: int | None) -> None:

@@ -156,6 +156,11 @@ class CommonSettings(Options):
         return 1
 
     @property
+    def learning_frames(self) -> int:
+        """The frame at which the algorithm's own loop ends."""
+        return self.frames
+
+    @property
     def can_train_twin(self) -> bool:
         return False
 

@@ -18,7 +18,7 @@ _FIXED_IN_BRANCH = (
     *("env", "recipe", "network", "seed", "episode_limit", "training_episode_limit"),
     *("frame_skip", "preprocessing", "agent", "optimizer", "centered"),
 )
-_SET_BY_STRATEGY = ("strategy", "schedule", "scheduler")
+_SET_BY_STRATEGY = ("strategy", "schedule", "scheduler", "reinforce_frames")
 _SET_BY_BUDGET = ("decay_start", "decay_end")
 _SET_BY_SPAN = ("validate_every", "validation_frames", "score_every")
 
@@ -85,7 +85,7 @@ def branched_settings(
 ) -> Settings:
     """The settings of a run that leaves `parent` at `frame`, with `changes` applied."""
     changes = merge(changes)
-    if "frames" not in changes and frame >= parent.frames:
+    if "frames" not in changes and frame >= parent.learning_frames:
         changes["frames"] = 2 * frame
         notice(f"The parent has used its budget, so the branch gets {frame:,} frames more.")
     if changes.get("strategy") == "start-small" != parent.strategy:
@@ -102,7 +102,7 @@ def branched_settings(
         if now[key] != before:
             cause = f"a branch keeps its parent's ({before!r})."
             raise SettingError(key, cause, "Leave it out, or start a new run.")
-    if asked.frames <= frame:
+    if asked.learning_frames <= frame:
         cause = f"the checkpoint is at frame {frame:,}, and this is the total."
         raise SettingError("frames", cause, "Give more, or branch from an earlier checkpoint file.")
     # What the parent derived is derived again, for the new strategy and the frames that are left.

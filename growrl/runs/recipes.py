@@ -138,7 +138,7 @@ _SPECIAL_CASES: dict[tuple[str, str], dict[str, Any]] = {
 
 SCALED = (
     *("learning_starts", "decay_start", "decay_end"),
-    *("validate_every", "validation_frames", "score_every"),
+    *("validate_every", "validation_frames", "score_every", "reinforce_frames"),
     *("schedule.patience", "schedule.warmup", "schedule.every", "schedule.budget"),
 )
 """The settings whose defaults depend on the budget."""
@@ -185,8 +185,8 @@ def resolve(*layers: Mapping[str, Any], start: int = 0) -> Settings:
     given = merge(given, counts := counted_targets(draft))
     draft = _updated(draft, counts, unless={})
     if "plan" not in given.get("schedule", {}):
-        usual, free = base.get("network", _FULL.network), "network" not in given
-        base = merge(base, default_plan(draft, defaults, usual, chooses_network=free))
+        usual = base.get("network", _FULL.network)
+        base = merge(base, default_plan(draft, defaults, usual, given))
     # Fixed timing may be shortened to fit the budget only if the strategy chose it, not the user.
     timings = [base["schedule"], *(s for s in base["schedule"]["plan"] if isinstance(s, dict))]
     chosen = any(own.get("trigger") == "fixed" for own in timings) and not fixes_timing(given)
@@ -277,7 +277,7 @@ def _scaled_to_frames(settings: Settings, start: int) -> dict[str, Any]:
 
 def _scaled_to_validations(settings: Settings, start: int) -> dict[str, Any]:
     every = max(settings.validate_every, settings.frames_per_stretch)
-    frames = settings.frames
+    frames = settings.frames - settings.reinforce_frames
     if settings.episodes and "Pong" in settings.env:  # the plan must fit even if every game is lost
         frames = min(frames, start + settings.episodes * _SHORTEST_PONG // settings.frame_skip)
     validations = frames // every - max(start, settings.learning_starts) // every

@@ -40,15 +40,20 @@ _LIBRARIES = ("torch", "numpy", "numba", "gymnasium", "minatar", "torch-pruning"
 
 
 def write_results(
-    settings: Settings, parts: Parts, best: nn.Module, counters: RunCounters, folder: RunFolder
+    settings: Settings,
+    parts: Parts,
+    best: nn.Module,
+    frames: int,
+    counters: RunCounters,
+    folder: RunFolder,
 ) -> dict[str, Any]:
-    """Export `best`, test the file, and plot. Returns the summary."""
-    frames, size = parts.agent.frame, surgery.size(best)
+    """Export `best`, which took `frames`, test the file, and plot. Returns the summary."""
+    size = surgery.size(best)
     info = {"actions": dimensions(parts.validation_env)[2], "frames": frames, "seed": settings.seed}
     policy, score = export_and_test(best, info, parts.validation_env, Protocol.of(settings))
     folder.write_result(folder.policy, policy)
     ended, returns = read_columns(folder.episodes, "frame", "return")
-    seconds, late = counters.training_seconds, returns[ended > 0.9 * frames]
+    seconds, late = counters.training_seconds, returns[ended > 0.9 * parts.agent.frame]
     summary = {
         "format": FORMAT,
         **settings.model_dump(

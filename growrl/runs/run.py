@@ -23,6 +23,7 @@ from growrl.runs.checkpoints import RunCounters, save_checkpoint
 from growrl.runs.folder import RunFolder
 from growrl.runs.logs import Logs
 from growrl.runs.observer import Observer
+from growrl.runs.refining import refined
 from growrl.runs.results import write_results
 from growrl.runs.settings import Settings
 from growrl.runs.wording import counted, format_return
@@ -68,10 +69,13 @@ class Run:
                 self.checkpoint()
             self.folder.write_settings(settings, self.counters.branched_at)
             self.train()
-            best = self._best_policy()
+            best, frames = self._best_policy(), parts.agent.frame
+            if settings.learning_frames < settings.frames:
+                best, played = self._refined(best)
+                frames += played
             self.record_reevaluations()
         say(f"Testing the exported policy on {counted(settings.test_episodes, 'episode')}")
-        return write_results(settings, parts, best, self.counters, self.folder)
+        return write_results(settings, parts, best, frames, self.counters, self.folder)
 
     def train(self) -> None:
         settings, agent = self.settings, self.parts.agent
@@ -128,7 +132,7 @@ class Run:
 
     def _finished(self) -> bool:
         settings, agent, score = self.settings, self.parts.agent, self.counters.validation_return
-        if agent.frame >= settings.frames or agent.episodes >= (settings.episodes or math.inf):
+        if share_done(settings, agent) >= 1:
             return True
         if self._still_cutting() or (settings.schedule.plan and not self.parts.tracker.complete):
             return False
@@ -180,7 +184,7 @@ class Run:
         settings, agent, counters = self.settings, self.parts.agent, self.counters
         frame, episodes, updates = agent.frame, agent.episodes, agent.updates
         periods = (_STRIDE, settings.validate_every, settings.checkpoint_every)
-        until = min(settings.frames, *(_next(frame, period) for period in periods))
+        until = min(settings.learning_frames, *(_next(frame, period) for period in periods))
         by_episodes = settings.score == "training"
         stops = (_next(episodes, settings.score_every) if by_episodes else None, settings.episodes)
         began = time.perf_counter()
@@ -310,6 +314,15 @@ class Run:
         elif schedule.plan and not parts.tracker.complete:
             self.observer.notice(f"The run ended before its plan did. To train on: {more}")
         return as_policy(best).cpu()
+
+    def _refined(self, student: nn.Module) -> tuple[nn.Module, int]:
+        settings, began = self.settings, time.perf_counter()
+        self.observer.say(
+            f"The student learns from its return for {settings.reinforce_frames:,} frames"
+        )
+        outcome = refined(student, settings, self.parts, self.observer.notice)
+        self.counters.restructuring_seconds += time.perf_counter() - began
+        return outcome
 
     def _require_finite_weights(self) -> None:
         if not all(weight.isfinite().all() for weight in self.parts.net.parameters()):

@@ -75,6 +75,14 @@ class DqnSettings(CommonSettings):
     """Frames over which epsilon falls, counted from `learning_starts`."""
     ramp: Literal["linear", "exponential"] = "linear"
     """How epsilon and importance move. An exponential ramp's frames are its time constant."""
+    reinforce_frames: Count = Field(default=0, ge=0)
+    """The last of the `frames`, in which a distilled student learns from its own return (default:
+    a twentieth of them where `grow-prune` has a student)."""
+
+    @property
+    def learning_frames(self) -> int:
+        has_student = any("teacher" in step.needs for step in self.schedule.plan)
+        return self.frames - self.reinforce_frames * has_student
 
     @property
     def can_train_twin(self) -> bool:
@@ -94,12 +102,16 @@ class DqnSettings(CommonSettings):
             raise SettingError("recycle_every", "without replay most units look dormant. Remove it")
         if self.double_q and not self.target_network:
             raise SettingError("double_q", "it needs the target network. Turn that on, or this off")
+        if self.reinforce_frames >= self.frames:
+            raise SettingError("reinforce_frames", "they are a part of `frames`. Give fewer")
         super().check()
 
     def unused(self) -> Unused:
         yield from super().unused()
         if not self.clip_gradients:
             yield "max_grad_norm", "clip_gradients is off"
+        if self.learning_frames == self.frames:
+            yield "reinforce_frames", "no step of the plan distils a student"
         if self.passes:
             yield "update_every", "with passes, all updates come at the end of an episode"
         if not self.target_network:
@@ -161,6 +173,10 @@ class Settings(PpoSettings, DqnSettings):
     @property
     def frames_per_stretch(self) -> int:
         return self.algorithm.frames_per_stretch
+
+    @property
+    def learning_frames(self) -> int:
+        return self.algorithm.learning_frames
 
     @property
     def can_train_twin(self) -> bool:

@@ -1,5 +1,6 @@
 """Each strategy's schedule, for a run whose other settings are known."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from growrl.agents.names import environment_id, is_minatar
@@ -8,7 +9,7 @@ from growrl.errors import SettingError
 from growrl.runs.common_settings import Strategy
 from growrl.runs.growth_plans import Growth, twin_schedule
 from growrl.runs.settings import Settings
-from growrl.runs.student_plans import student_schedule
+from growrl.runs.student_plans import has_student, student_schedule, with_reinforcement
 from growrl.upgrades.settings import Defaults
 
 # For today's `grow` and `grow-prune`, `default_plan` replaces these.
@@ -67,13 +68,13 @@ def small_start(settings: Settings, start: int) -> dict[str, Any]:
 
 
 def default_plan(
-    settings: Settings, defaults: Defaults, usual: str, *, chooses_network: bool
+    settings: Settings, defaults: Defaults, usual: str, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The settings of a growing strategy for which the user has given no plan.
 
-    `usual` is the recipe's network. If `chooses_network`, the run starts from a smaller one.
+    `usual` is the recipe's network. Unless the user has `given` one, the run starts smaller.
     """
-    strategy = settings.strategy
+    strategy, chooses_network = settings.strategy, "network" not in given
     if strategy == "dendrites" or (strategy == "grow" and not defaults.finds_size):
         return {"schedule": twin_schedule(settings) if defaults.judges_by_twin else {}}
     if strategy not in ("grow", "grow-prune"):
@@ -85,9 +86,14 @@ def default_plan(
         return {"network": growth.start, "schedule": growth.schedule()}
     # The student is sized for the network that growth is expected to reach.
     teacher = settings.model_copy(update={"network": usual}) if chooses_network else settings
-    schedule = student_schedule(teacher, defaults) or {"plan": _PRUNING}
+    every = settings.schedule.every if "every" in given.get("schedule", {}) else 0
+    last = {}
+    if has_student(teacher) and "reinforce_frames" not in given:
+        teacher, last = with_reinforcement(teacher)
+    schedule = student_schedule(teacher, defaults, every) or {"plan": _PRUNING}
     if growth.doublings:
         first, *others = schedule["plan"]
         waits = {"first": schedule.pop("first")} if "first" in schedule else {}
         schedule["plan"] = [growth.step(), first | waits, *others]
-    return {"network": growth.start, "schedule": schedule}
+    schedule["budget"] = teacher.schedule.budget
+    return {"network": growth.start, "schedule": schedule, **last}

@@ -12,32 +12,53 @@ _TARGET = 6_600  # 5% of the reference network
 _PLACES = 64  # at which a 3x3 convolution reads a MinAtar frame
 _PHASES = 6  # after the student takes over
 _STUDENT_SHARE = 0.06  # of the frames
+_REINFORCE_SHARE = 0.05  # of the validations
 
 
-def student_schedule(settings: Settings, defaults: Defaults) -> dict[str, Any]:
-    """How `grow-prune` ends, or nothing where this was not tuned.
-
-    The network trains for most of the budget and then teaches a student. That one is thinned to
-    the target, and is taught again on its own states.
-    """
-    teacher, targets = parse_network(settings.network), settings.schedule.targets
-    target = weights_within(targets) if targets else _TARGET
-    if not (
+def has_student(settings: Settings) -> bool:
+    """Whether the run is of the kind for which this plan was tuned."""
+    teacher = parse_network(settings.network)
+    return (
         settings.recipe in ("fast", "large-batch")
         and teacher.kind == "conv"
         and is_minatar(environment_id(settings.env))
         and settings.score == "validation"
         and settings.replay
         and not (settings.dueling or settings.noisy)
-        and (teacher.bottleneck or teacher.channels) * _PLACES * teacher.units[0] > 4 * target
-    ):
+        and (teacher.bottleneck or teacher.channels) * _PLACES * teacher.units[0]
+        > 4 * _target(settings)
+    )
+
+
+def _target(settings: Settings) -> int:
+    return weights_within(targets) if (targets := settings.schedule.targets) else _TARGET
+
+
+def with_reinforcement(settings: Settings) -> tuple[Settings, dict[str, int]]:
+    """`settings` without their last validations, and the setting that gives the student those."""
+    budget = settings.schedule.budget or 0
+    if not (last := round(_REINFORCE_SHARE * budget)):
+        return settings, {}
+    schedule = settings.schedule.model_copy(update={"budget": budget - last})
+    shorter = settings.model_copy(update={"schedule": schedule})
+    return shorter, {"reinforce_frames": last * settings.validate_every}
+
+
+def student_schedule(settings: Settings, defaults: Defaults, every: int = 0) -> dict[str, Any]:
+    """How `grow-prune` ends, or nothing if it has no student.
+
+    The network trains for most of the budget and then teaches a student. That one is thinned to
+    the target, and is taught again on its own states. Its start leaves room for phases of `every`
+    validations, if that is given.
+    """
+    if not has_student(settings):
         return {}
+    targets, target = settings.schedule.targets, _target(settings)
     validations = settings.schedule.budget or 1
-    every = max(1, round(_STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES))
+    usual = _STUDENT_SHARE * settings.frames / settings.validate_every / _PHASES
+    every = every or max(1, round(usual))
     rest = {"lr_restart": 1e-4}  # A thinned student's values are too rough to go on Q-learning.
     given = settings.schedule.model_dump(exclude_unset=True)
-    if defaults.finds_size:  # The student's start is then fixed here, so it must leave room.
-        every = given.get("every", every)
     steps = given.get("distill_steps", min(10_000, math.ceil(settings.frames / 300)))
     rate = given.get("distill_lr") or 0.02
     schedule: dict[str, Any] = {

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
+from growrl.agents.names import environment_id, is_minatar
 from growrl.compression.settings import CompressionSettings
+from growrl.format.actions import Choice
 from growrl.options import TARGETS
 from growrl.runs.settings import Settings
 from growrl.upgrades.studies import Beginnings
@@ -17,7 +19,7 @@ from growrl.upgrades.studies import Beginnings
 CHECKPOINTING = {"checkpoint_every", "checkpoint_seconds", "keep_checkpoints"}
 COMPRESSION_KEYS = (
     *(*TARGETS, "keep"),
-    *("frames", "steps", "rounds", "temperature", "validation_episodes"),
+    *("frames", "steps", "rounds", "reinforce_frames", "temperature", "validation_episodes"),
 )
 """The settings of `growrl compress` that an arm may give. The study decides the others."""
 
@@ -62,8 +64,10 @@ class Job:
         """The frames that it has to play itself."""
         first = self.origin.frames.stop if self.origin else 0
         if self.compress is not None:
-            own = self.identity["compress"]
-            return range(first, first + own["frames"] + own["rounds"] * (own["frames"] // 5))
+            on_board = is_minatar(environment_id(self.settings.env))
+            own = CompressionSettings(**self.compress).for_environment(Choice(1), is_board=on_board)
+            taught = own.frames + own.rounds * (own.frames // 5) + (own.reinforce_frames or 0)
+            return range(first, first + taught)
         return range(first, self.stop_at or self.settings.frames)
 
     @cached_property

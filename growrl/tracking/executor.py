@@ -103,7 +103,7 @@ class PlanExecutor:
             teacher
             and referee
             and teacher.parameters == self.parameters()
-            and referee(self._teacher(), self.net)
+            and referee(self.teacher(), self.net)
         ):
             # The latest network has won, and inherits the score that a student has to beat.
             winner = teacher._replace(network=surgery.capture(self.net))
@@ -185,12 +185,12 @@ class PlanExecutor:
             seed=seed,
             generator=torch.Generator().manual_seed(seed),
             student=student,
-            teacher=self._teacher,
+            teacher=self.teacher,
             descent=given.descent,
             stage_size=stage_size,
         )
 
-    def _teacher(self) -> nn.Module:
+    def teacher(self) -> nn.Module:
         return surgery.copy_of(self.net, self.best.teacher.network if self.best.teacher else None)
 
     def release(self) -> None:

@@ -264,6 +264,11 @@ class Tracker:
         with torch.inference_mode(False):
             return surgery.copy_of(self._executor.net, record.network if record else None)
 
+    def teacher(self) -> nn.Module:
+        """An untracked copy of the network that a step would distil: the best of any structure."""
+        with torch.inference_mode(False):
+            return self._executor.teacher()
+
     def state_dict(self) -> dict[str, Any]:
         """Everything needed to go on bit for bit: structure, weights, followers and snapshots."""
         return {

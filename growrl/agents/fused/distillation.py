@@ -1,4 +1,4 @@
-"""The steps of `growrl.distill`, compiled."""
+"""The steps of `growrl.distill`, and others that teach a network a policy, compiled."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -14,6 +14,7 @@ from growrl.agents.fused.effects import hooks_of
 from growrl.agents.fused.errors import UncoveredError, refuse
 from growrl.agents.fused.packing import PackedNetwork, as_frames
 from growrl.agents.layers import NoisyLinear
+from growrl.format.encoding import Array
 from growrl.format.graph import Graph
 from growrl.kernels import distillation
 from growrl.surgery.distillation.objective import (
@@ -80,6 +81,27 @@ def descend(
     losses = train(distillation.choose, targets, options)
     _rescale(head, mean, unit, temperature)
     return losses
+
+
+class LogitLearner:
+    """Acts with a compiled copy of `net`, and trains that. Raises `UncoveredError` if it cannot."""
+
+    def __init__(
+        self, net: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any], batch_size: int
+    ) -> None:
+        recording = record(net, shape, dtype, batch_size)
+        optimizer = torch.optim.Adam(net.parameters())
+        self._packed = PackedNetwork(recording, net, None, optimizer, batch_size)
+        self.logits, self.store = self._packed.outputs, self._packed.store_weights
+
+    def learn(self, states: Array, wanted: Array, batches: Array, rate: float) -> None:
+        """For each row of `batches`, step the softmax on those `states` towards `wanted`."""
+        policy = wanted.astype(np.float32)
+        data = as_frames(states), policy, np.zeros_like(policy), np.zeros(len(policy), np.float32)
+        options = np.array([policy.shape[1]]), 0.0
+        distillation.choose(
+            self._packed.address, data, options, batches, np.full(len(batches), rate)
+        )
 
 
 def _plain_head(net: nn.Module, graph: Graph) -> nn.Module | None:
