@@ -24,7 +24,11 @@ from tests.surgery.helpers import loss, open_gates, outputs, train, wrap_quietly
 from tests.surgery.zoo import ZOO
 
 DEVICE = "cuda"
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU.")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU."),
+    # Several of the networks have layers that are meant to be left alone, as on the CPU.
+    pytest.mark.filterwarnings("ignore::growrl.surgery.LeftAloneWarning"),
+]
 # Convolutions on a GPU round their factors to ten bits.
 ROUNDING = {"rtol": 1e-2, "atol": 1e-3}
 
@@ -84,6 +88,13 @@ RUNS = {
         network="conv:4x8+norm",
         **plan({"step": "distill", "network": "conv:2-1x4"}, distill_steps=20, distill_states=256),
     ),
+    "student that learns from its return": lambda: tiny(
+        reinforce_frames=200, **plan("distill", distill_steps=20, distill_states=256)
+    ),
+    "rigl": lambda: resolve(
+        {key: value for key, value in TINY.items() if key != "schedule"},
+        {"strategy": "rigl", "periodic_every": 100},
+    ),
     "dendrites": lambda: tiny(
         **plan(*({"step": "dendrites", "kind": k} for k in ("sparse", "gating")), verdict="always")
     ),
@@ -109,6 +120,7 @@ RUNS = {
     "atari": lambda: resolve(
         SHORT,
         {"env": "PongNoFrameskip-v4", "episode_limit": 20, "test_episodes": 2, "batch_size": 8},
+        {"recipe": "atari"},
         plan("widen", "prune", **FIXED),
     ),
 }
