@@ -233,6 +233,7 @@ def settings_page() -> Iterator[str]:
         "The tune table": TuneOptions,
     }.items():
         yield from (f"## {title}", keys(options))
+    yield from ("## The default search space", *described("studies.tuning.space"))
 
 
 def described(*modules: str) -> Iterator[str]:
@@ -242,7 +243,7 @@ def described(*modules: str) -> Iterator[str]:
 
 def formats_page() -> Iterator[str]:
     yield "# File formats"
-    yield "A policy is at version 1 or 2, and the others are at version 1."
+    yield "A policy is at version 1 or 2, and run and study folders are at version 1."
     yield "Every later release opens the examples in `tests/fixtures`."
     yield "## A policy"
     yield from described("format.policy", "format.spaces", "format.actions", "format.normaliser")
@@ -255,12 +256,16 @@ def formats_page() -> Iterator[str]:
         inputs = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]:,}"
         rows.append((f"`{name}`", inputs, quoted(schema.required), quoted(schema.optional)))
     yield table(["operation", "inputs", "attributes", "optional attributes"], rows)
+    yield from ("## An ONNX file", *described("policies.onnx_file"))
+    yield from ("## A C header", *described("policies.c.interface"))
+    yield from ("### In integers", *described("policies.integer.program"))
     yield from ("## A run folder", *described("runs.folder"))
     yield table(["file", "columns"], ((f"`{file}`", quoted(own)) for file, own in COLUMNS.items()))
     yield from described("runs.results", "runs.checkpoints")
     yield from ("## A study folder", *described("studies.folder"))
     for name in ("Manifest", "ArmRecord", "Entry", "GridPoint", "Tuning", "TrialRecord", "Result"):
         yield from entry(name, located(getattr(records, name)), called=False)
+    yield from ("## A report", *described("studies.report.publish"))
 
 
 def pages() -> dict[Path, str]:

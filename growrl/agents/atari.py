@@ -1,4 +1,8 @@
-"""Atari games through ale-py: small grey frames in stacks, and a game that goes on by itself."""
+"""Atari games through ale-py: small grey frames in stacks, and a game that goes on by itself.
+
+The preprocessing called `release-1`, which stored work may name, crops every game to Pong's court,
+has no no-ops, fires only at the start, and skips frames on top of the id's own.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing

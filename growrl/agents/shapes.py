@@ -54,19 +54,26 @@ class Sizer:
 
     def parameters(self, network: Any) -> int:
         if network not in self._counts:
-            self._counts[network] = sum(p.numel() for p in self._build(network).parameters())
+            from torch.nn.parameter import is_lazy
+
+            net = self._build(network)
+            if any(map(is_lazy, net.parameters())):  # Its first call gives it its shapes.
+                net.eval()(self._example())
+            self._counts[network] = sum(p.numel() for p in net.parameters())
         return self._counts[network]
 
     def counts(self, network: Any, limits: Mapping[str, int | float]) -> Mapping[str, int]:
         """`limits`, with each share of `network` turned into a count."""
-        import numpy as np
-        import torch
-
         from growrl.policies.budgets import Budget
         from growrl.surgery import wrap
 
-        example = torch.from_numpy(np.zeros((1, *self._shape), self._dtype))
-        return Budget({}).of(limits, wrap(self._build(network), example)).limits
+        return Budget({}).of(limits, wrap(self._build(network), self._example())).limits
+
+    def _example(self) -> Any:
+        import numpy as np
+        import torch
+
+        return torch.from_numpy(np.zeros((1, *self._shape), self._dtype))
 
     def _build(self, network: Any) -> Any:
         from growrl.agents.factory import Heads, build_network

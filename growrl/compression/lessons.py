@@ -1,4 +1,10 @@
-"""What a teacher does in some states, and teaching that to a student for each kind of action."""
+"""What a teacher does in some states, and teaching that to a student for each kind of action.
+
+A teacher's values are divided by a temperature before the softmax. Unless the user gives it, it is
+0.6 of the median gap between a state's best value and the mean of its others. A continuous student
+ends in a tanh if the teacher's actions fill their bounds and seldom touch them, and is otherwise
+clipped.
+"""
 
 import statistics
 from dataclasses import replace

@@ -2,6 +2,15 @@
 
 The rounds of refinement are DAgger (Ross, Gordon and Bagnell 2011, arXiv:1011.0686): the student
 plays, the teacher says what it would have done, and the student learns on all the states so far.
+
+For choices, 3% of the teacher's actions are random while it plays. One shell also learns the
+teacher's regret, which helps in some games and harms in others. The rounds teach the student with
+the best validation return.
+
+For continuous actions the disturbance is Gaussian noise, of 5% of the range that the actions have
+used, and a linear policy is tried too. The rounds teach the student that fits the teacher best, and
+the teacher takes a share of its actions that falls from a half. Its last three rounds are
+validated.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""A policy as ONNX, checked in onnxruntime before it is written. Needs the `onnx` extra."""
+"""A policy as ONNX, checked in onnxruntime before it is written. Needs the `onnx` extra.
+
+The file is float32, in operator set 19, with a free batch axis. The input is `observation`, with
+parts such as `observation.0`. A box's output is `action`. Otherwise it is `q_values`, and `action`
+follows if there are several choices or they do not count from 0. An observation that `act` refuses
+gives NaN, and a choice one below its first.
+"""
 
 import json
 from collections.abc import Callable, Sequence

@@ -6,6 +6,7 @@ from typing import Any
 from growrl.errors import SettingError, within
 from growrl.plugins import with_objects
 from growrl.runs.folder import RunFolder
+from growrl.runs.growth_plans import as_grown
 from growrl.runs.recipes import counted_targets, merge, resolve
 from growrl.runs.settings import HOUSEKEEPING, Settings
 from growrl.runs.toml_files import dump_settings, read_settings
@@ -81,13 +82,24 @@ def _unchanged(saved: Settings, settings: Settings) -> Settings:
 
 
 def branched_settings(
-    parent: Settings, frame: int, changes: Mapping[str, Any], notice: Callable[[str], None]
+    parent: Settings,
+    frame: int,
+    changes: Mapping[str, Any],
+    notice: Callable[[str], None],
+    grown_to: int | None = None,
 ) -> Settings:
-    """The settings of a run that leaves `parent` at `frame`, with `changes` applied."""
+    """The settings of a run that leaves `parent` at `frame`, with `changes` applied.
+
+    If the network has `grown_to` some size, shares and plans go by that size and not by its name.
+    """
     changes = merge(changes)
+    if grown_to and changes.get("network", parent.network) == parent.network:
+        changes.pop("network", None)
+        planned = branched_settings(as_grown(parent, grown_to), frame, changes, notice)
+        return planned.model_copy(update={"network": parent.network})
     if "frames" not in changes and frame >= parent.learning_frames:
-        changes["frames"] = 2 * frame
-        notice(f"The parent has used its budget, so the branch gets {frame:,} frames more.")
+        changes["frames"] = 2 * (used := max(frame, parent.frames))
+        notice(f"The parent has used its budget, so the branch gets {used:,} frames more.")
     if changes.get("strategy") == "start-small" != parent.strategy:
         cause = "start-small limits the size from the first frame, so it cannot take over a run."
         raise SettingError("strategy", cause, "Start a new run.")

@@ -25,6 +25,21 @@ def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
     return {"verdict": verdict, "lr_restart": None, "retry_lr_factor": 1.0}
 
 
+def as_grown(settings: Settings, size: int) -> Settings:
+    """`settings` as if the run had started at `size`, without the trusted doublings up to there."""
+    sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
+    made, plan = round(math.log2(size / sizer.parameters(settings.network))), []
+    for step in settings.schedule.plan:
+        own = settings.schedule.settings(step)
+        if step.step != "grow" or own.verdict != "lenient":
+            plan.append(step)
+        elif own.repeats > made:
+            plan.append(step.model_copy(update={"repeats": own.repeats - made}))
+    schedule = settings.schedule.model_copy(update={"plan": tuple(plan)})
+    network = sizer.fit(settings.network, size) or settings.network
+    return settings.model_copy(update={"network": network, "schedule": schedule})
+
+
 class Growth:
     """Growth in large steps, early in the run.
 

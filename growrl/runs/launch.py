@@ -73,15 +73,16 @@ def resume(
         code = _unedited_code(folder, state["code"], settings, observer)
         summary = folder.read_summary()
         ended = all(getattr(settings, key) == state["settings"][key] for key in _BUDGETS)
-        if summary and ended and summary["frames"] == frame and _whole(folder, observer):
+        played = frame, frame + settings.frames - settings.learning_frames
+        if summary and ended and summary["frames"] in played and _whole(folder, observer):
             flag = budget_flag(settings, summary["episodes"])
             observer.notice(f"This run has finished. To extend it, add {flag} with a new total.")
             return summary
         with isolated_torch(settings), closing(assemble(settings, state)) as parts:
             counters = restore(parts, state, settings)
-            played = parts.agent.episodes
-            if (settings.episodes or played) < min(played, state["settings"]["episodes"] or played):
-                cause = f"the run has played {played:,}, and this is the total."
+            so_far = parts.agent.episodes
+            if (settings.episodes or so_far) < min(so_far, state["settings"]["episodes"] or so_far):
+                cause = f"the run has played {so_far:,}, and this is the total."
                 raise SettingError("episodes", cause, "Give at least that.")
             folder.summary.unlink(missing_ok=True)
             for later, path in folder.checkpoints().items():
@@ -116,7 +117,7 @@ def branch(
     replaced = stored["schedule"] if "strategy" in changes else changes.get("schedule", {})
     schedule = {key: value for key, value in stored["schedule"].items() if key not in replaced}
     inherited = stored_settings(stored | {"schedule": schedule}, changes)
-    settings = branched_settings(inherited, frame, changes, observer.notice)
+    settings = branched_settings(inherited, frame, changes, observer.notice, _grown_to(state))
     check(settings)
     code = fingerprint(settings)
     with isolated_torch(settings), closing(assemble(settings, state)) as parts:
@@ -128,6 +129,15 @@ def branch(
             reason = f"strategy {settings.strategy} takes over from {inherited.strategy}"
             opening = {"kind": "branch", "reason": reason}
             return Run(settings, parts, counters, folder, observer, code).finish(opening)
+
+
+def _grown_to(state: Mapping[str, Any]) -> int | None:
+    """The size at a checkpoint, if the step `grow` has made the network larger than its name."""
+    decisions = state["tracker"]["progress"]["decisions"]
+    if all(decision["step"] != "grow" for decision in decisions):
+        return None
+    size: int = decisions[-1]["parameters"]
+    return size if size > state["tally"]["start_parameters"] else None
 
 
 def _unedited_code(

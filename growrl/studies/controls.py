@@ -49,7 +49,7 @@ def without_dendrites(design: Design, arm: Treatment, game: str, size: int) -> T
         return control.changed(schedule=schedule)
     # No cut makes the size, so the network that the dendrites grew on is built that large.
     start_size = sizer.parameters(start)
-    fitted = start if start_size == size else sizer.fit(start, size)
+    fitted = start if start_size == size else _fitted(design, settings, start, size)
     if students and fitted:
         students[-1]["network"] = fitted
     elif start_size <= size:
@@ -61,6 +61,12 @@ def without_dendrites(design: Design, arm: Treatment, game: str, size: int) -> T
             schedule["plan"] = [step.as_table() | {"step": Widen} for step in grown]
             schedule["max_parameters"] = size
     return control.changed(schedule=schedule)
+
+
+def _fitted(design: Design, settings: Settings, network: str, size: int) -> str | None:
+    """Studies of 0.2.0 and before keep their controls, which scaled no network for Atari."""
+    scales = design.strict or parse_network(network).kind in _SHAPES
+    return design.sizer(settings).fit(network, size) if scales else None
 
 
 class ShapeAndRate(NamedTuple):
@@ -76,12 +82,15 @@ class Grid:
         self._length, dense = design.frames(arm, game), design.dense(game).settings
         self.frames = self._length * len(self.seeds)
         """What it takes to judge one point."""
-        shapes = spec.shapes or _SHAPES.get(parse_network(dense.network).kind)
-        if shapes is None:
+        name = parse_network(dense.network)
+        shapes = spec.shapes or [
+            shape + "+norm" * name.norm for shape in _SHAPES.get(name.kind, ())
+        ]
+        if not shapes:
             raise GrowrlError(
                 f"scratch.shapes: {dense.network} cannot be scaled. List some, as in ['mlp:32']."
             )
-        networks = dict.fromkeys(filter(None, (design.sizer(dense).fit(s, size) for s in shapes)))
+        networks = dict.fromkeys(filter(None, (_fitted(design, dense, s, size) for s in shapes)))
         if not networks:
             raise GrowrlError(
                 f"scratch.shapes: none can be scaled to {size:,} parameters. List narrower ones, "

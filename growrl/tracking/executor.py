@@ -82,6 +82,9 @@ class PlanExecutor:
             undo += [*twin.rates.remember(), remember_tables(twin.state.optimizer.param_groups)]
         return undo
 
+    def outgrew_twin(self) -> bool:
+        return bool(self.twin and self.parameters() > surgery.count_parameters(self.twin.state.net))
+
     def parameters(self) -> int:
         return surgery.count_parameters(self.net)
 

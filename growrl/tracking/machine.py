@@ -243,6 +243,8 @@ class PhaseMachine:
             verdict = Verdict(True, f"{story}: a cut to the target always stays")
         elif attempt.leads:
             verdict = judge_by_twin(attempt.leads, attempt.history, task.step, self.schedule)
+            if verdict.undecided and not self.executor.outgrew_twin():
+                verdict = Verdict(False, "nothing was added; the twin takes over")
         elif task.step.growth:
             verdict = judge_growth(attempt.before, self._level(), task.step, self.schedule)
         else:

@@ -199,13 +199,12 @@ class Tracker:
     def _offer(self, net: nn.Module, score: Score, *, of_twin: bool) -> None:
         """Enter `net` among the best networks. A twin has the structure that was last kept."""
         machine, state = self._machine, self._machine.state
-        steps = [step for task in machine.tasks[state.task :] for step in task.steps]
         self._executor.best = self._executor.best.offer(
             net,
             machine.smoothed_score(score, of_twin=of_twin),
             state.validation + 1,
             on_trial=state.attempt is not None and not of_twin,
-            teaching=any("teacher" in step.needs for step in steps),
+            teaching=any("teacher" in step.needs for step in self.schedule.plan),
         )
 
     def apply(self, step: Step) -> surgery.Change | None:
@@ -265,7 +264,7 @@ class Tracker:
             return surgery.copy_of(self._executor.net, record.network if record else None)
 
     def teacher(self) -> nn.Module:
-        """An untracked copy of the network that a step would distil: the best of any structure."""
+        """An untracked copy of the best network of any structure, if the plan distils one."""
         with torch.inference_mode(False):
             return self._executor.teacher()
 

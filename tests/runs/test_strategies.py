@@ -1,7 +1,11 @@
 """The schedules of `grow`, of `grow-prune` with its small student, and of `start-small`."""
 
-import pytest
+import math
 
+import pytest
+from torch import nn
+
+import growrl
 from growrl.agents.names import GAMES
 from growrl.agents.shapes import Sizer
 from growrl.errors import InterruptedWorkError, SettingError
@@ -10,6 +14,7 @@ from growrl.runs.continuation import branched_settings
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
 from growrl.runs.recipes import resolve
+from growrl.runs.unused import wasted
 from tests.runs.helpers import Listener, outcome
 
 GIVEN = {"env": "seaquest", "strategy": "grow-prune"}
@@ -87,7 +92,7 @@ def test_earlier_defaults_keep_their_recipe_network_and_plans():
 
 
 def test_the_student_takes_over_at_one_frame_with_or_without_a_branch():
-    given = {"recipe": "fast", "validate_every": "25k"}
+    given = {"recipe": "fast", "validate_every": "25k", "reinforce_frames": 0}
     grown = resolve(GIVEN, given)
     assert steps(grown) == ["grow", *STUDENT] and grown.schedule.target_parameters == 6_600
     assert 25_000 * grown.schedule.plan[1].first == 2_825_000
@@ -112,6 +117,21 @@ def test_elsewhere_the_plain_plan_applies(changes):
     assert settings.schedule.trigger == "plateau"
 
 
+def test_the_students_own_frames_are_the_last_of_the_budget():
+    for given, last in ({}, 250_000), ({"reinforce_frames": "1M"}, 1_000_000):
+        settings = resolve(GIVEN, given)
+        assert (settings.frames, settings.learning_frames) == (5_000_000, 5_000_000 - last)
+        assert settings.schedule.budget * settings.validate_every == settings.learning_frames
+    for other in {"defaults": 2}, {"env": "CartPole-v1"}, {"schedule": {"plan": ["distill"]}}:
+        assert resolve(GIVEN, other).reinforce_frames == 0
+    assert (
+        branched_settings(resolve(GIVEN), 100, {"strategy": "prune"}, print).reinforce_frames == 0
+    )
+    with pytest.raises(SettingError, match="reinforce_frames: they are a part of `frames`"):
+        resolve(GIVEN, {"reinforce_frames": "5M"})
+    assert "distils" in wasted({"env": "breakout", "reinforce_frames": 5})["reinforce_frames"]
+
+
 def test_the_users_settings_win():
     schedule = resolve(GIVEN, {"schedule": {"temperature": 0.5, "first": 3}}).schedule
     assert (schedule.settings(schedule.plan[1]).temperature, schedule.first) == (0.5, 3)
@@ -127,10 +147,52 @@ def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
     assert done[0] == "grow" and [step for step in done if step != "grow"] == STUDENT
     assert 1320 < summary["parameters"] <= 1334 and summary["plan_complete"]
     assert summary["backend"] == "fused"
+    assert "learned from its return" in events[-1]["reason"]
+    assert (events[-1]["frame"], summary["frames"]) == (1900, 2000)
     with pytest.raises(InterruptedWorkError):
         launch.start(settings, tmp_path / "stopped", Listener(1600))
     launch.resume(tmp_path / "stopped")
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
+    launch.resume(tmp_path / "stopped", {}, listener := Listener())
+    assert listener.notices[0].startswith("This run has finished")
+
+
+@pytest.mark.slow
+def test_the_critic_is_the_teacher_even_after_the_plan_has_ended(tmp_path, monkeypatch):
+    sizes = []
+
+    def refined(student, settings, parts, notice):
+        assert parts.tracker.decisions[-1].validation < len(parts.tracker.history)
+        sizes.extend(growrl.size(net).parameters for net in (parts.tracker.teacher(), student))
+        return student, 0
+
+    monkeypatch.setattr("growrl.runs.run.refined", refined)
+    monkeypatch.setattr("growrl.tracking.best_networks._TEACHERS_LEAD", math.inf)
+    schedule = {"plan": [{"step": "distill", "network": "conv:2x4"}], "verdict": "always"}
+    schedule |= {"distill_steps": 2, "distill_states": 64, "target_parameters": None}
+    summary = launch.start(tiny(reinforce_frames=100, schedule=schedule), tmp_path)
+    assert sizes == [summary["start_parameters"], summary["parameters"]] and sizes[0] > sizes[1]
+
+
+def test_a_branch_of_a_grown_network_is_planned_for_its_present_size():
+    parent = resolve({"env": "breakout", "strategy": "grow"})
+
+    def branch(size, **changes):
+        return branched_settings(parent, 1_000_000, changes, print, size)
+
+    assert [step.repeats for step in branch(15_500).schedule.plan[:2]] == [2, 3]
+    assert steps(branch(61_000)) == ["grow", "trim"] and branch(61_000).network == parent.network
+    assert steps(branch(61_000, strategy="grow-prune")) == STUDENT
+    cut = branch(61_000, strategy="prune", schedule={"target_parameters": "10%"})
+    assert cut.schedule.target_parameters == pytest.approx(6_100, rel=0.02)
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(8), nn.ReLU(), nn.Linear(8, 2))
+
+
+def test_growth_can_size_a_network_with_lazy_layers():
+    assert parameters(resolve({"env": "CartPole-v1", "strategy": "grow", "network": lazy})) == 58
 
 
 @pytest.mark.parametrize(("key", "limit"), [("macs", 22_400), ("bytes", 53_800)])

@@ -196,3 +196,15 @@ def test_a_file_that_0_2_saved_in_a_twins_trial_goes_on_as_it_did_there():
     assert list(map(str, run.tracker.decisions)) == then["decisions"]
     torch.testing.assert_close(run.net(states), torch.tensor(then["outputs"]))
     torch.testing.assert_close(run.target(states), torch.tensor(then["target_outputs"]))
+
+
+def test_a_try_that_added_nothing_is_not_kept_as_undecided():
+    class Later(growrl.Step):
+        growth = True
+
+        def apply(self, net, context):
+            raise growrl.errors.NotYetError("not yet")
+
+    run = TwinRun({**GROW, "plan": [Later()], "verdict": "lenient"})
+    (verdict,) = run.play(range(10, 100, 10), [0] * 9)
+    assert verdict.kind == "rollback" and "nothing was added" in verdict.reason

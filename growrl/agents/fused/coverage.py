@@ -1,4 +1,10 @@
-"""Recording what a network computes, and proving that the kernels would train it as torch does."""
+"""Recording what a network computes, and proving that the kernels would train it as torch does.
+
+A network is compiled only if it has no hook and no custom gradient, writes no buffer, parameter,
+attribute or global, draws no random number, branches on no tensor, and makes the same calls in
+train mode. Code whose state cannot be inspected, such as a clock or an iterator, also rules it out.
+One step is then checked against torch.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,20 @@
-"""The functions that a program calls: the network's outputs, and the action that they stand for."""
+"""The functions that a program calls: the network's outputs, and the action that they stand for.
+
+The header is C99 that also compiles as C++, and includes only standard headers. It uses no heap and
+keeps no state, so threads can share it, and every name starts with the file's. Its weights are
+`const`. On AVR they stay in flash, and must lie in its first 64 KiB. A network that needs over 4
+MiB of stack is refused.
+
+- `NAME_act` takes a flat observation in C order. The parts of a tuple or dict follow one another.
+  It returns one choice, or writes `NAME_ACTION_SIZE` numbers to its second argument: `int` for
+  several choices, and `NAME_value_t` for a box.
+- `NAME_value_t` is `float`, or `int32_t` in integer arithmetic.
+- `NAME_q_values(observation, values)` gives the `NAME_ACTIONS` values behind a choice, and
+  `NAME_outputs` all outputs, such as a recurrent state.
+- For an observation that holds NaN, infinity or an unknown state, or for which the network computes
+  NaN, a choice is the negative `NAME_NO_ACTION`, and values and boxes are `NAME_NO_VALUE` (NaN, or
+  `INT32_MIN`).
+"""
 
 import math
 import textwrap

@@ -1,4 +1,19 @@
-"""A policy as integer steps, with the scales of what goes in and what comes out."""
+"""A policy as integer steps, with the scales of what goes in and what comes out.
+
+- Weights are int8, activations have 16 bits and sums 32. A small last layer has 12-bit weights,
+  since actions' values differ by little. Smooth functions such as tanh are tables of 130 entries.
+- To calibrate, the policy plays 20,000 frames of validation episodes; `growrl.export` also takes
+  `states=`. On up to 4,096 of those, each layer is refitted as it is rounded, to make up for its
+  own rounding and that of the layers before it (GPTQ, arXiv:2210.17323).
+- An activation saturates at four or more times the largest that calibration met. Interval
+  arithmetic bounds every number for any observation, and the header's comment gives that bound.
+- `where`, embeddings and functions that a table cannot follow are refused by name. So is a policy
+  whose outputs would change by a tenth of their spread, or its choice in a quarter of the states.
+- Observations of booleans or integers stay as they are. A real one becomes `int16_t`, and element
+  `i` is the real number times 2 to the power of entry `i` of `NAME_OBSERVATION_FRACTION_BITS`. A
+  box's action is scaled likewise, by `NAME_ACTION_FRACTION_BITS`, and values by
+  `NAME_VALUE_FRACTION_BITS`.
+"""
 
 import math
 from collections.abc import Sequence

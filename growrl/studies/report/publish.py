@@ -1,4 +1,14 @@
-"""Putting a report together, and writing its files."""
+"""Putting a report together, and writing its files.
+
+- `report.html` and `report.md` are the whole report. The page needs no other file.
+- The figure `relative` has the return across games against parameters, multiply-adds and wall time,
+  with a line and a band for each method. `size`, `macs` and `bytes` have each game's.
+- `profile` has performance profiles and the probability of improvement, `curves` the learning
+  curves, and `tuning` the trials and the settings' importances.
+- Each `*.tex` is a table for `booktabs`, and `methods.tex` has each arm's settings.
+- `runs.csv`, `comparisons.csv` and `trials.csv` have the numbers, unrounded. Arms' names stay text:
+  one that starts with `=`, `+`, `-` or `@` gets an apostrophe in front.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,21 @@
-"""The search space: the default one over the phase schedule, and the file's own ranges."""
+"""The search space: the default one over the phase schedule, and the file's own ranges.
+
+The default space has these keys of `schedule`, without those that `[settings]` fixes or `[space]`
+lists. V is the number of validations that a trial has. A trial draws only what can matter to its
+plan and trigger, and a length's range shrinks to what lets the schedule run as drawn.
+
+- `plan`: the strategy's own (default: `grow-prune`, with its other settings); dendrites then prune;
+  prune, dendrites, prune; the same with distillation after each cut; or two distilled cuts and no
+  dendrites.
+- `trigger`: `plateau` or `fixed`.
+- `patience` and `warmup`: V/50 to V/6, and 0 to V/20.
+- `every` and `growth_patience`: V/20 to V/5, and 0 to V/10.
+- `max_dendrites`: 1 to 4. `activation`: `sigmoid`, `tanh`, `relu` or `softsign`.
+- `prune_ratio`: 0.2 to 0.8.
+- `tolerance` and `lr_restart`: 0.01 to 0.3, and 0.1 to 2, on log scales.
+
+A Pareto search with no budget also draws `size`, from 2% to 50% on a log scale.
+"""
 
 import re
 from bisect import bisect_left
