@@ -83,9 +83,9 @@ def parse_network(name: Any) -> NetworkName:
             raise GrowrlError(f"an mlp may have at most {_MOST_LAYERS} hidden layers. Give fewer")
         return NetworkName("mlp", tuple(map(int, text[4:].split("x"))))
     if match := re.fullmatch(rf"(atari|pixels):({width})-({width})-({width})x({width})", text):
-        *channels, units = map(int, match.groups()[1:])
+        *widths, units = map(int, match.groups()[1:])
         family: Any = match[1]
-        return NetworkName(family, (units,), convolutions=tuple(channels))
+        return NetworkName(family, (units,), convolutions=tuple(widths))
     kinds = ("conv", "mlp", "atari", "pixels")
     kind = text.partition(":")[0]
     if callable(name) or (kind not in kinds and re.search(r":[^\W\d]|:<|[/\\]", text)):

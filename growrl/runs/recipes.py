@@ -122,6 +122,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 # What a recipe changes on one environment, or on all of MinAtar's games.
 _SPECIAL_CASES: dict[tuple[str, str], dict[str, Any]] = {
     ("ppo", "MinAtar"): {"network": "conv:16x128", "frames": 5_000_000},
+    # Random play seldom crosses the road, so a shorter fall of epsilon can end before any reward.
+    ("large-batch", "MinAtar/Freeway-v0"): {"epsilon_frames": 500_000},
     # The recipe's own settings do not reliably solve it.
     ("mlp", "MountainCar-v0"): {
         "network": "mlp:64x64",
@@ -239,7 +241,8 @@ def _recipe_and_strategy(given: Mapping[str, Any]) -> dict[str, Any]:
     base["recipe"] = recipe
     if earlier is None:
         base |= default_conditions(env, RECIPES[recipe])
-    base |= _SPECIAL_CASES.get((recipe, "MinAtar" if on_minatar else env), {})
+    for place in "MinAtar" if on_minatar else env, environment_id(env):
+        base |= _SPECIAL_CASES.get((recipe, place), {})
     return base if named.replay else base | WITHOUT_REPLAY
 
 

@@ -13,6 +13,7 @@ from growrl.format.encoding import Array
 from growrl.runs.assembly import Parts
 from growrl.runs.settings import Settings
 from growrl.surgery.analysis.calling import action_values
+from growrl.tracking.steps.distill import Distill
 
 
 def refined(
@@ -29,7 +30,8 @@ def refined(
         batches = torch.from_numpy(states).split(512)
         return torch.cat([action_values(teacher, teacher(part)) for part in batches]).numpy()
 
-    temperature, seed = settings.schedule.temperature, part_seed(settings.seed, "reinforcement")
+    temperature = settings.schedule.settings(Distill()).temperature
+    seed = part_seed(settings.seed, "reinforcement")
     try:
         net = reinforced(student, critic, parts.validation_env, frames, temperature, seed)
     except UncoveredError as error:

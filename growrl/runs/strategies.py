@@ -87,7 +87,7 @@ def default_plan(
     # The student is sized for the network that growth is expected to reach.
     teacher = settings.model_copy(update={"network": usual}) if chooses_network else settings
     every = settings.schedule.every if "every" in given.get("schedule", {}) else 0
-    last = {}
+    last: dict[str, int] = {}
     if has_student(teacher) and "reinforce_frames" not in given:
         teacher, last = with_reinforcement(teacher)
     schedule = student_schedule(teacher, defaults, every) or {"plan": _PRUNING}

@@ -1,7 +1,7 @@
 """What to do to a network, when, and within which limits. Time is counted in validations."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, create_model
 
@@ -10,6 +10,8 @@ from growrl.options import LIMITS, Count, Limit, clean_keys
 from growrl.plugins import BUILT_IN, choices, find, name_of
 from growrl.tracking.steps.base import Step, split_names
 from growrl.tracking.steps.settings import StepSettings, is_shared
+
+SomeStep = TypeVar("SomeStep", bound=Step)
 
 _FIELDS: dict[str, Any] = {
     key: (field.annotation, field)
@@ -110,7 +112,7 @@ class Schedule(StepDefaults):
         """Whether it is a periodic step, and none of the plan, that cuts to the target."""
         return bool(self.targets) and any(step.cuts for step in self.periodic)
 
-    def settings(self, step: Step) -> Step:
+    def settings(self, step: SomeStep) -> SomeStep:
         """`step` with every setting filled in from this schedule, where it has none of its own."""
         inherited = (type(step).model_fields.keys() - step.overrides) & vars(self).keys()
         return step.model_copy(update={key: getattr(self, key) for key in inherited})

@@ -15,7 +15,7 @@ from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
 from growrl.runs.recipes import resolve
 from growrl.runs.unused import wasted
-from tests.runs.helpers import Listener, outcome
+from tests.runs.helpers import Listener, outcome, tiny
 
 GIVEN = {"env": "seaquest", "strategy": "grow-prune"}
 STUDENT = ["distill", "thin", "distill", "distill", "distill"]
@@ -139,7 +139,8 @@ def test_the_users_settings_win():
 
 @pytest.mark.slow
 def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
-    brief = {"frames": 2000, "validate_every": 100, "episode_limit": 30, "test_episodes": 3}
+    brief = {"frames": 2200, "reinforce_frames": 100, "validate_every": 100}
+    brief |= {"episode_limit": 30, "test_episodes": 3}
     settings = resolve(GIVEN, brief, {"schedule": {"target_parameters": 1334}})
     summary = launch.start(settings, tmp_path / "straight")
     events = read_events(RunFolder(tmp_path / "straight"))
@@ -148,7 +149,7 @@ def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
     assert 1320 < summary["parameters"] <= 1334 and summary["plan_complete"]
     assert summary["backend"] == "fused"
     assert "learned from its return" in events[-1]["reason"]
-    assert (events[-1]["frame"], summary["frames"]) == (1900, 2000)
+    assert (events[-1]["frame"], summary["frames"]) == (2100, 2200)
     with pytest.raises(InterruptedWorkError):
         launch.start(settings, tmp_path / "stopped", Listener(1600))
     launch.resume(tmp_path / "stopped")
@@ -246,3 +247,9 @@ def test_a_run_with_a_share_as_its_target_resumes_with_the_same_settings(tmp_pat
     with pytest.raises(InterruptedWorkError):
         launch.start(resolve(given, {"test_episodes": 2}), tmp_path, Listener(100))
     assert launch.resume(tmp_path, given)["macs"] <= 0.3 * 600
+
+
+def test_the_default_recipe_explores_for_longer_where_random_play_is_seldom_rewarded():
+    given = {"env": "freeway"}, {"env": "MinAtar/Freeway-v0"}, {"env": "breakout"}
+    given += ({"env": "freeway", "defaults": 2},)
+    assert [resolve(own).epsilon_frames for own in given] == [500_000, 500_000, 100_000, 100_000]
