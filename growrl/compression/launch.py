@@ -29,6 +29,7 @@ from growrl.policies.environments import spaces_of
 from growrl.policies.exporting import form_of
 from growrl.policies.forms import SUFFIXES, Form, Output
 from growrl.runs.display import Display
+from growrl.runs.observer import Observer
 from growrl.surgery.analysis.state import wrapping_of
 from growrl.teachers.sources import read_teacher
 from growrl.teachers.teacher import Teacher
@@ -61,7 +62,16 @@ def compress(
     Raises:
         StoppedError: No student has met `keep`, or a list of budgets has stopped part of the way.
     """
-    settings, path = CompressionSettings(**given), as_path(out)
+    with ExitStack() as stack:
+        # Entering the display would make Ctrl-C wait for a checkpoint, and compress writes none.
+        display = stack.push(Display(progress, unit=None))
+        return run(source, CompressionSettings(**given), as_path(out), overwrite, display)
+
+
+def run(
+    source: Any, settings: CompressionSettings, path: Path, overwrite: bool, observer: Observer
+) -> Any:
+    """`compress`, which tells `observer` how far it is."""
     if not settings.several:
         check_output(path, SUFFIXES, overwrite)
     elif path.suffix.lower() in SUFFIXES:
@@ -74,12 +84,9 @@ def compress(
     search_working_folder()
     episodes = {"episodes": settings.test_episodes} if settings.test_episodes else {}
     teacher = read_teacher(source, settings, settings.given_environment() | episodes, settings.seed)
-    with ExitStack() as stack:
-        stack.enter_context(isolated_torch(settings.seed))
-        env = stack.enter_context(closing(teacher.protocol.make_environment()))
-        # Entering the display would make Ctrl-C wait for a checkpoint, and compress writes none.
-        bar = Progress(stack.push(Display(progress, unit=None)))
-        job = _Job(teacher, CountedFrames(env, bar) if progress else env, settings, output, bar)
+    with isolated_torch(settings.seed), closing(teacher.protocol.make_environment()) as env:
+        bar = Progress(observer)
+        job = _Job(teacher, CountedFrames(env, bar), settings, output, bar)
         return job.several(path, overwrite) if settings.several else job.one(path, overwrite)
 
 

@@ -213,8 +213,8 @@ class Runner:
             run.clear()
             unpack(pack(self.folder.run(job.origin)), run)
         settings, changes = job.settings.model_dump(mode="json"), dict(job.changes or {})
-        out, compress = run.path.absolute(), job.compress
-        return RunRequest(settings, out, origin, changes, until, dict(job.code), compress)
+        out, code = run.path.absolute(), dict(job.code)
+        return RunRequest(settings, out, origin, changes, until, code, job.compress, job.frames)
 
     def _record(self, job: Job, outcome: Outcome) -> Result:
         run = self.folder.run(job)

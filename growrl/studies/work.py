@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from growrl.agents.seeds import JUDGING_EPISODE
+from growrl.compression.settings import CompressionSettings
 from growrl.errors import GrowrlError, InterruptedWorkError, StoppedError
 from growrl.evaluation.protocol import Protocol
 from growrl.files import is_full_disk, search_working_folder
@@ -48,6 +49,8 @@ class RunRequest:
     """The fingerprint of the user's code that it must run with."""
     compress: Mapping[str, Any] | None = None
     """Settings of `growrl compress`. With them, it distils the run `origin` and does not train."""
+    frames: range = range(0)
+    """The frames that it is planned to play."""
 
 
 @dataclass(frozen=True)
@@ -78,21 +81,32 @@ class _PausingObserver(Observer):
         return self._pause_at(self._frame) or self._frame >= (self._until or float("inf"))
 
 
+class _CompressionObserver(Observer):
+    """Reports the share that is done as frames. With no checkpoints, a compression cannot pause."""
+
+    def __init__(self, frames: range, report: Callable[[int], bool]) -> None:
+        self._frames, self._report = frames, report
+
+    def progressed(self, frame: int, frames: int, status: str) -> None:
+        self._report(self._frames.start + len(self._frames) * frame // frames)
+
+
 def perform(task: RunRequest, pause_at: Callable[[int], bool]) -> Outcome:
     """Work on `task`. `pause_at` hears each new frame count, and may ask for a pause."""
     search_working_folder()
     watcher = _PausingObserver(task.until, pause_at)
     with warnings.catch_warnings(record=True) as warned:
-        outcome = _attempt(task, watcher)
+        outcome = _attempt(task, watcher, pause_at)
     return replace(outcome, notices=(*watcher.notices, *(str(w.message) for w in warned)))
 
 
-def _attempt(task: RunRequest, watcher: Observer) -> Outcome:
+def _attempt(task: RunRequest, watcher: Observer, report: Callable[[int], bool]) -> Outcome:
     try:
         require_code(task.settings, task.code)
         settings, run = Settings(**task.settings), RunFolder(task.out)
         if task.origin and task.compress is not None:
-            return Outcome(_compress(settings, RunFolder(task.origin), run, task.compress))
+            teacher, observer = RunFolder(task.origin), _CompressionObserver(task.frames, report)
+            return Outcome(_compress(settings, teacher, run, task.compress, observer))
         return Outcome(_findings(settings, run, run, _train(task, watcher)))
     except InterruptedWorkError:
         return Outcome()
@@ -120,14 +134,18 @@ def _train(task: RunRequest, watcher: Observer) -> dict[str, Any]:
 
 
 def _compress(
-    settings: Settings, teacher: RunFolder, run: RunFolder, given: Mapping[str, Any]
+    settings: Settings,
+    teacher: RunFolder,
+    run: RunFolder,
+    given: Mapping[str, Any],
+    observer: Observer,
 ) -> dict[str, Any]:
     """The findings of a student. Its frames and its time include those of its teacher."""
-    from growrl.compression.launch import compress
+    from growrl.compression import launch
 
     run.path.mkdir(parents=True, exist_ok=True)
     began, given = time.perf_counter(), {"env": settings.env, "seed": settings.seed, **given}
-    result = compress(teacher.path, out=run.policy, overwrite=True, progress=False, **given)
+    result = launch.run(teacher.path, CompressionSettings(**given), run.policy, True, observer)
     student, test = result.students[0], result.student_test
     summary = json.loads(teacher.summary.read_bytes())
     taught_at = summary["frames"]

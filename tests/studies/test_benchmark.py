@@ -10,6 +10,7 @@ from growrl.studies.folder import StudyFolder
 from growrl.studies.report.comparisons import compare_all
 from growrl.studies.report.evidence import read_evidence
 from growrl.studies.sweep import plan_sweep
+from growrl.studies.work import RunRequest, perform
 from tests.studies.helpers import SHORT, command, growrl, policies, results, sheet, study
 
 GAME = "CartPole-v1"
@@ -82,6 +83,14 @@ def test_a_compress_arm_is_growrl_compress_on_the_dense_run_with_all_frames_coun
     assert growrl("report", benchmark, "--out", out).status == 0
     text = (out / "methods.tex").read_text()
     assert "strategy = compress" in text and "compress.rounds = 1" in text
+
+
+def test_a_compress_arm_reports_how_far_it_is_and_ignores_a_pause(benchmark, out):
+    dense, heard = results(benchmark)["dense", GAME, 0], []
+    teacher, given = benchmark / "runs" / dense["key"], LESSONS | {"target_parameters": 57}
+    task = RunRequest(dense["settings"], out, teacher, compress=given, frames=range(200, 320))
+    assert perform(task, lambda frame: heard.append(frame) or True).findings
+    assert 200 <= min(heard) < 260 < max(heard) <= 320
 
 
 def test_a_teacher_that_is_gone_is_trained_again_and_its_result_stays(benchmark, committed):
