@@ -24,7 +24,7 @@ from growrl.agents.names import GAMES
 from growrl.studies.intervals import ratio_of_means
 from growrl.studies.report.comparisons import COSTS, Comparison, compare_all
 from growrl.studies.report.evidence import Evidence, read_evidence
-from growrl.studies.wording import estimate, span
+from growrl.studies.wording import estimate
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / "README.md", *sorted(HERE.parent.glob("docs/explanation/*.md"))]
@@ -36,16 +36,14 @@ BUDGETS = {
     "1% parameters": "1% of the parameters",
     "0.5% parameters": "0.5% of the parameters",
 }
-# The studies that share their dense runs, and the one that has dense runs of its own.
-SHARED, OWN = ("final", "start-small"), ("grow-prune",)
 PLAIN = "grow-prune 5%, scratch"
-ARMS = {
-    "`grow-prune` to 5%": (OWN, "grow-prune 5%"),
-    "`grow-prune` to 1%": (OWN, "grow-prune 1%"),
-    "`start-small`, never above 5%": (SHARED, "start-small"),
-    "`prune` to 5%, with no teacher": (SHARED, "prune 5%"),
-    "a plain network of 5%, trained small": (SHARED, PLAIN),
+UNDER_FAST = {
+    "`start-small`": "start-small",
+    "`prune`, with no teacher": "prune 5%",
+    "a plain network": PLAIN,
 }
+# The best of nine dense agents on each game at 10M frames, in table 1 of the V-SHARE paper.
+PUBLISHED = ("56", "54", "63", "132", "282")
 
 
 @cache
@@ -65,12 +63,8 @@ def spread(values: list[float], digits: int = 1) -> str:
     return f"{fmean(values):.{digits}f} ± {stdev(values):.{digits}f}"
 
 
-def returns(evidence: Evidence, arm: str) -> list[str]:
-    return [spread(evidence.returns(arm, game)) for game in GAMES]
-
-
 def ratios(found: Comparison) -> list[str]:
-    return [*(estimate(found.ratios[game]) for game in GAMES), estimate(found.overall)]
+    return [*(f"{found.ratios[game].value:.2f}" for game in GAMES), estimate(found.overall)]
 
 
 def compressed(budget: str) -> list[str]:
@@ -78,15 +72,53 @@ def compressed(budget: str) -> list[str]:
     return [*(f"{share:.2f}" for share in shares), estimate(students.relative(budget))]
 
 
+def _arms() -> Iterator[tuple[str, str, Comparison]]:
+    """Each arm of the benchmark with its label, by falling size and then by falling return."""
+    evidence = study("benchmark", "")
+    found = [compared(evidence, arm, "dense") for arm in evidence.arms[1:]]
+    for own in sorted(found, key=lambda c: (-round(c.size, 2), -c.overall.value)):
+        yield own.arm, f"`{evidence.method_of[own.arm].split()[0]}`", own
+
+
 def headline() -> Rows:
-    yield ["return relative to the dense network", *TITLES.values(), "overall"]
-    for budget, label in BUDGETS.items():
-        yield [f"`compress` to {label}", *compressed(budget)]
-    for label, (names, arm) in ARMS.items():
-        if names == SHARED:
-            found = compared(study("benchmark", *names), arm, "dense")
-            shares = (f"{found.ratios[game].value:.2f}" for game in GAMES)
-            yield [label, *shares, estimate(found.overall)]
+    yield ["over the dense network", "parameters", "test return", "training time"]
+    for _, label, found in _arms():
+        time = found.costs["training_time"]
+        yield [label, f"{found.size:.0%}", estimate(found.overall), f"{time:.1f}"]
+
+
+def benchmark() -> Rows:
+    evidence = study("benchmark", "")
+    yield ["arm", "parameters", *TITLES.values(), "IQM, over dense"]
+    for arm, label, found in [("dense", "dense", None), *_arms()]:
+        size = fmean(evidence.parameters(arm, game) for game in GAMES)
+        cells = (spread(evidence.returns(arm, game)) for game in GAMES)
+        yield [label, f"{size:,.0f}", *cells, estimate(found.overall) if found else ""]
+    yield ["best published, 10M frames", "", *PUBLISHED, ""]
+
+
+def growth() -> Rows:
+    evidence = study("benchmark", "")
+    yield ["`grow`, over dense", *TITLES.values(), "IQM"]
+    for cost in "parameters", "training_time":
+        shares = [
+            [
+                getattr(run.summary, cost) / evidence.mean(cost, "dense", game)
+                for run in evidence.runs("grow", game).values()
+            ]
+            for game in GAMES
+        ]
+        overall = trim_mean(list(chain(*shares)), 0.25)
+        yield [COSTS[cost], *(f"{share:.2f}" for share in (*map(fmean, shares), overall))]
+
+
+def under_fast() -> Rows:
+    fast, evidence = study("benchmark", "final", "start-small"), study("benchmark", "")
+    yield ["over dense `fast`", *TITLES.values(), "IQM"]
+    newer = {("large-batch", game): evidence.results["dense", game] for game in GAMES}
+    both = replace(fast, results=fast.results | newer)
+    for label, arm in ({"dense `large-batch`": "large-batch"} | UNDER_FAST).items():
+        yield [label, *ratios(compared(both, arm, "dense"))]
 
 
 def compression() -> Rows:
@@ -137,74 +169,11 @@ def ablation() -> Rows:
         yield [name, *(spread(each, 2) for each in shares), f"{fmean(map(fmean, shares)):.2f}"]
 
 
-def strategy_returns() -> Rows:
-    yield ["arm", "seeds", *TITLES.values()]
-    dense = {"dense": (SHARED, "dense"), "the dense runs of `grow-prune`": (OWN, "dense")}
-    for label, (names, arm) in (dense | ARMS).items():
-        evidence = study("benchmark", *names)
-        seeds = span(len(evidence.runs(arm, game)) for game in GAMES)
-        yield [label, seeds, *returns(evidence, arm)]
-
-
-def strategy_ratios() -> Rows:
-    yield ["arm", *TITLES.values(), "IQM"]
-    for label, (names, arm) in ARMS.items():
-        yield [label, *ratios(compared(study("benchmark", *names), arm, "dense"))]
-    found = compared(study("benchmark", *SHARED), "start-small", PLAIN)
-    yield ["`start-small` over the plain network", *ratios(found)]
-
-
-def growth() -> Rows:
-    evidence, fast = study("benchmark", ""), study("benchmark", "final")
-    yield ["", *TITLES.values(), "IQM"]
-    for arm in "dense", "grow":
-        each = (", ".join(f"{score:.1f}" for score in evidence.returns(arm, g)) for g in GAMES)
-        yield [f"return of {arm if arm == 'dense' else '`grow`'}, by seed", *each, ""]
-    older = {("fast", game): fast.results["dense", game] for game in GAMES}
-    both = replace(evidence, results=evidence.results | older)
-    yield ["dense, over `fast`", *ratios(compared(both, "dense", "fast"))]
-    yield ["`grow`, over dense", *ratios(compared(evidence, "grow", "dense"))]
-    for cost in "parameters", "training_time":
-        shares = [
-            [
-                getattr(run.summary, cost) / evidence.mean(cost, "dense", game)
-                for run in evidence.runs("grow", game).values()
-            ]
-            for game in GAMES
-        ]
-        overall = trim_mean(list(chain(*shares)), 0.25)
-        cells = (f"{share:.2f}" for share in (*map(fmean, shares), overall))
-        yield [f"its {COSTS[cost]}, over dense", *cells]
-
-
-def small_ways() -> Rows:
-    evidence = study("strategies", "small-ways")
-    yield ["way", *(TITLES[game] for game in evidence.games)]
-    for arm in evidence.arms:
-        yield [arm, *(f"{fmean(evidence.returns(arm, game)):.1f}" for game in evidence.games)]
-
-
-def dense_strength() -> Rows:
-    rows = read_csv("benchmark/results/final/extras.csv")
-    found = ([float(r["dense_at_epsilon_0.1"]) for r in rows if r["game"] == g] for g in GAMES)
-    yield ["", *TITLES.values()]
-    yield ["dense, 3M frames", *map(spread, found)]
-    yield ["published, 5M frames", "17", "10", "50", "20", "44"]
-
-
-def dendrite_returns() -> Rows:
-    evidence = study("dendrites", "dendrites")
-    yield ["arm", "parameters", *TITLES.values()]
-    for arm in evidence.arms:
-        sizes = span(round(evidence.parameters(arm, game)) for game in GAMES)
-        yield [arm, sizes, *returns(evidence, arm)]
-
-
 def dendrite_ratios() -> Rows:
     kinds = ("additive dendrites", "gating dendrites")
     controls = ("sham", "widened", "wide from the start")
     yield ["arm", "over", *TITLES.values(), "IQM"]
-    for other, arm in *product(["no growth"], kinds + controls), *product(controls, kinds):
+    for other, arm in *product(["no growth"], kinds + controls), *product(controls, kinds[:1]):
         yield [arm, other, *ratios(compared(study("dendrites", "dendrites"), arm, other))]
 
 

@@ -48,6 +48,8 @@ SMALLER = {
     "play": "--frames 5",
 }
 SHORTER = {"20_000, 20": "300, 10", "seeds = 5": "seeds = 1", '"100k"': "200", '"130k"': "300"}
+SHORTER['results"\n'] = 'results"\nseeds = 1\nsettings.frames = 400\n'
+SHORTER['"distill"],'] = '"distill"], distill_steps = 5, distill_states = 200,'
 
 
 def follow(page):
@@ -66,7 +68,8 @@ def follow(page):
 
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
-    (tmp_path / "checkpoints").symlink_to(ROOT / "checkpoints")
+    for name in "checkpoints", "experiments":
+        (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     threads = torch.get_num_threads()
@@ -80,9 +83,12 @@ def clone(tmp_path, monkeypatch):
 def test_the_tutorial(clone):
     follow(ROOT / "docs" / "tutorial.md")
     named = re.findall(r"`(runs/\S+\.\w+)`", (ROOT / "docs" / "tutorial.md").read_text())
-    assert len(named) == 3 and all((clone / path).exists() for path in named)
+    assert len(named) == 4 and all((clone / path).exists() for path in named)
     assert growrl.runtime.load_policy("runs/cartpole.safetensors").parameters <= 1000
     assert "| mine | " in (clone / "runs/idea/report/report.md").read_text()
+    beside = (clone / "runs/mine/report/report.md").read_text()
+    assert "| mine | " in beside and "| grow | " in beside
+    assert len(list(clone.glob("runs/mine/runs/*"))) == 1
 
 
 @pytest.mark.slow

@@ -14,6 +14,13 @@ CASES = {
         "pruned: 5 seeds",
     ),
     "3-tune-and-export": ({"FRAMES": 600, "TRIALS": 2, "NETWORK": "conv:8x16"}, "int8"),
+    "4-your-idea-beside-the-benchmark": (
+        {
+            "BENCHMARK": (ROOT / "experiments/benchmark/results").as_posix(),
+            "CHANGES": "seeds = 1\nsettings = { frames = 400, schedule.distill_steps = 5 }",
+        },
+        "'grow'",
+    ),
 }
 
 

@@ -19,7 +19,8 @@ SCHEDULE = {"plan": [{"step": "widen", "layers": "hidden", "units": 8}], "growth
 
 
 def ratio(game: str, network: str) -> float:
-    given = {"env": game, "network": network, "epsilon_start": 0.01, "schedule": SCHEDULE}
+    given = {"env": game, "recipe": "fast", "network": network, "epsilon_start": 0.01}
+    given["schedule"] = SCHEDULE
     seconds: dict[str, list[float]] = {"twin": [], "always": []}
     with isolated_torch(resolve(given)), ExitStack() as stack:
         agents = {}

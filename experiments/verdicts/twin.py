@@ -57,6 +57,7 @@ def trials(case: str, game: str, seed: int) -> list[dict[str, Any]]:
         given = {"frames": validations * EVERY, "validate_every": EVERY, "test_episodes": 2}
         growrl.train(
             env=game,
+            recipe="fast",
             network=network,
             seed=seed,
             schedule=schedule,

@@ -89,6 +89,15 @@ def test_the_projects_own_studies_count_as_done(folder, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_benchmarks_stored_runs_are_those_of_todays_defaults(monkeypatch):
+    monkeypatch.setattr("growrl.studies.design.Design.check", lambda *_: None)
+    folder = StudyFolder(ROOT / "experiments/benchmark/results")
+    listing = plan_sweep(ROOT / "experiments/benchmark/benchmark.toml", folder).listing()
+    assert {job.key for _, job in listing} == {p.stem for p in folder.path.glob("results/*.json")}
+    assert all(folder.done(job) for _, job in listing)
+
+
+@pytest.mark.slow
 def test_the_search_for_the_first_plan_also_starts_in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("growrl.studies.design.Design.check", lambda *_: None)
     search = TrialSearch(ROOT / "experiments/strategies/strategy.toml", StudyFolder(tmp_path))
