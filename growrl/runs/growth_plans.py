@@ -31,7 +31,7 @@ def as_grown(settings: Settings, size: int) -> Settings:
     made, plan = round(math.log2(size / sizer.parameters(settings.network))), []
     for step in settings.schedule.plan:
         own = settings.schedule.settings(step)
-        if step.step != "grow" or own.verdict != "lenient":
+        if not step.growth or own.verdict != "lenient":
             plan.append(step)
         elif own.repeats > made:
             plan.append(step.model_copy(update={"repeats": own.repeats - made}))

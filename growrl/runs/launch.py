@@ -117,7 +117,8 @@ def branch(
     replaced = stored["schedule"] if "strategy" in changes else changes.get("schedule", {})
     schedule = {key: value for key, value in stored["schedule"].items() if key not in replaced}
     inherited = stored_settings(stored | {"schedule": schedule}, changes)
-    settings = branched_settings(inherited, frame, changes, observer.notice, _grown_to(state))
+    size = _grown_to(inherited, state)
+    settings = branched_settings(inherited, frame, changes, observer.notice, size)
     check(settings)
     code = fingerprint(settings)
     with isolated_torch(settings), closing(assemble(settings, state)) as parts:
@@ -131,10 +132,10 @@ def branch(
             return Run(settings, parts, counters, folder, observer, code).finish(opening)
 
 
-def _grown_to(state: Mapping[str, Any]) -> int | None:
-    """The size at a checkpoint, if the step `grow` has made the network larger than its name."""
+def _grown_to(inherited: Settings, state: Mapping[str, Any]) -> int | None:
+    """The size at a checkpoint, if a strategy that finds its size has outgrown its start."""
     decisions = state["tracker"]["progress"]["decisions"]
-    if all(decision["step"] != "grow" for decision in decisions):
+    if inherited.strategy not in ("grow", "grow-prune") or not decisions:
         return None
     size: int = decisions[-1]["parameters"]
     return size if size > state["tally"]["start_parameters"] else None

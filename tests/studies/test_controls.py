@@ -138,6 +138,7 @@ def test_size_is_a_share_of_the_dense_policy(tmp_path, extra, target):
 @pytest.mark.slow
 def test_no_dendrites_keeps_the_schedule_that_the_arms_strategy_chose(tmp_path):
     text = 'games = "breakout"\n[arms.a]\nstrategy = "grow-prune"\ncontrols = "no-dendrites"'
+    text += "\n[settings]\ndefaults = 2"  # Today's plan has no dendrites.
     arm, control = (planned(tmp_path, text)[name].schedule for name in ("a", "a, no dendrites"))
     assert arm.trigger == "fixed" and len(control.plan) == len(arm.plan) - 1
     assert control.replace(plan=arm.plan) == arm
