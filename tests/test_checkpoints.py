@@ -11,8 +11,6 @@ from experiments.compression import students as compression
 from experiments.tables import study
 from growrl import evaluate
 from growrl.agents.names import GAMES
-from growrl.runs.recipes import resolve
-from growrl.runs.toml_files import read_settings
 from growrl.runtime import load_policy
 from tests.shipped import RECORDED, replay, shipped
 
@@ -59,13 +57,12 @@ def test_a_shipped_policy_scores_what_it_says(name):
 
 @pytest.mark.parametrize("game", GAMES)
 def test_a_checkpoint_is_the_median_seed(game):
-    path = ROOT / "checkpoints" / f"{game}.safetensors"
-    policy, settings = load_policy(path), resolve(read_settings(path.with_suffix(".toml")))
-    runs = study("benchmark", "final").runs("grow-prune 5%", game)
-    summary, stated = runs[settings.seed].summary, policy.info["test"]["return_mean"]
+    policy = load_policy(ROOT / "checkpoints" / f"{game}.safetensors")
+    runs = study("benchmark", "").runs("compress 6,600", game)
+    summary, stated = runs[policy.info["seed"]].summary, policy.info["test"]["return_mean"]
     median = statistics.median_low(run.summary.test_return_mean for run in runs.values())
     assert stated == summary.test_return_mean == median
-    assert policy.parameters <= 0.05 * summary.start_parameters
+    assert policy.parameters <= 6600
 
 
 @pytest.mark.parametrize("game", GAMES)

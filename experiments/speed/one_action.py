@@ -2,7 +2,7 @@
 
 Run: python -m experiments.speed.one_action [POLICY...] [--flags=-O2]
 
-Each policy (by default those in checkpoints/) is timed in onnxruntime and as C. Times are
+Each policy (by default the 5% ones in checkpoints/) is timed in onnxruntime and as C. Times are
 processor time, the medians of interleaved rounds.
 
 onnxruntime is called from Python, with ready-made inputs and without the choice of the action. So
@@ -19,6 +19,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
+from growrl.agents.names import GAMES
 from growrl.evaluation.timing import played_observations, seconds_each
 from growrl.format.policy import read_policy
 from growrl.policies.c.compiled import NO_COMPILER, compile_header
@@ -35,7 +36,7 @@ def in_onnxruntime(model, observations):
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     feeds = [{"observation": observation[None]} for observation in observations]
-    return partial(seconds_each, partial(session.run, ["q_values"]), feeds)
+    return partial(seconds_each, partial(session.run, [session.get_outputs()[0].name]), feeds)
 
 
 def empty_model():
@@ -68,7 +69,7 @@ def main(arguments):
     flags = arguments.flags.split()
     print("| policy | onnxruntime (us) | empty (us) | C (us) | times as fast | C int8 (us) |")
     print("| --- " * 6 + "|")
-    for path in arguments.policies or sorted(CHECKPOINTS.glob("*.safetensors")):
+    for path in arguments.policies or [CHECKPOINTS / f"{game}.safetensors" for game in GAMES]:
         policy, observations = load(path)
         onnx, empty, c, int8 = microseconds(
             in_onnxruntime(onnx_bytes(replace(policy, dtype="float32")), observations),
