@@ -2,8 +2,8 @@
 
 These are the keys of `summary.json`. A figure that a run was too short to have is `null`.
 
-- `env`, `recipe`, `network`, `strategy`, `seed`, `backend`, `device`, `versions` and `format` say
-  what ran.
+- `env`, `recipe`, `network`, `strategy`, `seed`, `backend`, `device`, `processor`, `versions` and
+  `format` say what ran.
 - `frames`, `episodes` and `validation_frames` say what was played, and `branched_at` where a branch
   left its parent.
 - `start_parameters` is the size at the start. `parameters`, `macs` and `policy_bytes` are the
@@ -22,6 +22,7 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
+from llvmlite.binding import get_host_cpu_name
 from torch import nn
 
 from growrl import __version__, surgery
@@ -81,6 +82,7 @@ def write_results(
         },
         "backend": parts.backend,
         "device": settings.device,
+        "processor": get_host_cpu_name(),
         "versions": {"growrl": __version__, "python": platform.python_version()}
         | {name: version(name) for name in _LIBRARIES},
     }

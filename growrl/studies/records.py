@@ -36,6 +36,8 @@ class Summary(Record):
     test_return_mean: float
     test_return_sem: float | None
     branched_at: int | None = None
+    validation_frames: int = 0
+    processor: str | None = None
     versions: dict[str, str] = {}
     seconds: dict[str, float] = {}
 

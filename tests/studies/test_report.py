@@ -296,3 +296,29 @@ def test_the_methods_say_what_each_arm_is_and_every_setting_with_an_effect():
     assert "plan = prune(repeats=2);" in arms["prune"] and "branch_at = 200" in arms["prune"]
     assert "schedule.target_parameters = 2181" in arms["prune"]
     assert "learning_rate = 0.001" in arms["grow-prune, scratch"]
+
+
+@pytest.mark.parametrize(
+    ("processor", "frames", "times", "words"),
+    [
+        ("quick", 100, (1.5, 1.25), None),
+        ("slow", 100, (0.5, 1.25), "is scaled"),
+        ("slow", 0, (1.5, 1.25), "do not compare"),
+    ],
+)
+def test_times_from_another_processor_are_scaled_to_the_baselines(
+    tmp_path, processor, frames, times, words
+):
+    def timed(processor, frames, **seconds):
+        return {"processor": processor, "validation_frames": frames, "seconds": seconds}
+
+    changes = {
+        "dense": timed("quick", 100, training=18, validation=2),
+        "small": timed(processor, frames, training=24, validation=6),
+        "student": timed("quick", 400, training=18, validation=2, compression=5),
+    }
+    folder = made_up(tmp_path, dict.fromkeys(changes, DENSE), paired=["student"], changes=changes)
+    evidence = read_evidence([folder])
+    found = [comparison.costs["training_time"] for comparison in compare_all(evidence).values()]
+    assert found == pytest.approx(times)
+    assert words in evidence.notes[0] if words else not evidence.notes

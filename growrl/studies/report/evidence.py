@@ -8,6 +8,7 @@ from pathlib import Path
 from growrl.errors import DamagedFileError, GrowrlError, unknown
 from growrl.studies.folder import StudyFolder
 from growrl.studies.records import Entry, GridPoint, Manifest, Result, Tuning
+from growrl.studies.report.timing import scale_times
 
 
 @dataclass
@@ -70,12 +71,8 @@ def read_evidence(paths: Sequence[Path], baseline: str | None = None) -> Evidenc
     title = " + ".join(dict.fromkeys(manifest.title for manifest in manifests))
     evidence = Evidence(title, manifests[0].baseline)
     studies = list(zip(folders, manifests, strict=True))
-    if stored := [StudyFolder(folder.beside) for folder, manifest in studies if manifest.beside]:
-        studies = [(folder, folder.read_manifest()) for folder in stored] + studies
-        evidence.notes.append(
-            "The stored runs were timed on another occasion, and perhaps on another machine. "
-            "Compare training times with theirs only if it is the same."
-        )
+    stored = [StudyFolder(folder.beside) for folder, manifest in studies if manifest.beside]
+    studies = [(folder, folder.read_manifest()) for folder in stored] + studies
     definitions: dict[str, dict[str, str]] = {}
     for folder, manifest in studies:
         _merge(evidence, folder, manifest, _names(evidence, folder, manifest, definitions))
@@ -91,6 +88,7 @@ def read_evidence(paths: Sequence[Path], baseline: str | None = None) -> Evidenc
         evidence.notes.append(f"The baseline, {wanted}, has no result. {arms[0]} stands in for it.")
     evidence.arms = sorted(arms, key=lambda arm: arm != evidence.baseline)
     evidence.games = list(dict.fromkeys(game for _, game in evidence.results))
+    evidence.notes += scale_times(evidence.results, evidence.baseline)
     return evidence
 
 
