@@ -1,19 +1,33 @@
 """Where a growing run starts, how fast it grows, and how its growth is judged."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from growrl.agents.names import parse_network
 from growrl.agents.shapes import Sizer
 from growrl.errors import SettingError
 from growrl.runs.settings import Settings
 
 _START_SHARE = 1 / 32  # of the recipe's network
 _SMALLEST_START, _LARGEST_START = 128, 6_600
-_TRIAL_SHARE = 0.025  # of the validations
-_TRIM_AT = 0.5  # of the validations, while the learning rate can still mend the cut
-_PROVEN_DOUBLINGS = 3
+# Behind a bottleneck a whole convolution has few parameters, so a network on a grid starts with it.
+# Doubling it would look cheap, and would double the work. So that has to show a gain.
+_GRID_START: dict[str, Any] = {"bottleneck": 2, "units": (32,)}
+_GRID_DOUBLING = {"layers": ["bottleneck", "hidden"]}
+_GRID_HALVING = {"layers": ["hidden"], "prune_ratio": 0.5}  # No trial mends a cut bottleneck.
+_PROVEN_DOUBLINGS = _HALVINGS = 3
 _WORTHWHILE_GAIN = 0.05
+# Taking this share of each layer's units leaves about half of the weights.
+_HALVING: dict[str, Any] = {"prune_ratio": 0.3, "criterion": "taylor"}
+
+# These are shares of the validations.
+_TRIAL_SHARE = 0.025
+_TRUSTED_TRIAL_SHARE = 0.01  # Frames that are spent in too small a network are mostly lost.
+_TRIM_AT = 0.5  # while the learning rate can still mend the cut
+_HALVE_AT = 0.8  # when a trial shows most of what a cut will cost in the end
 
 
 def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
@@ -51,37 +65,57 @@ class Growth:
         doublings: How often that network can double before it passes half of the usual size.
     """
 
-    def __init__(self, settings: Settings, usual: str, chooses_network: bool) -> None:
+    def __init__(self, settings: Settings, usual: str, given: Mapping[str, Any]) -> None:
         sizer = Sizer(**settings.model_dump(include={"env", "dueling", "preprocessing"}))
         size, self.start = sizer.parameters(settings.network), settings.network
         with suppress(SettingError):  # The recipe's network may not suit this environment.
             size = sizer.parameters(usual)
-        if chooses_network:
-            wanted = min(max(int(_START_SHARE * size), _SMALLEST_START), _LARGEST_START)
-            limit = settings.schedule.max_parameters
-            self.start = sizer.fit(usual, min(wanted, limit // 2) if limit else wanted) or usual
+        self._on_grid = False
+        if "network" not in given:
+            shape, wanted = usual, max(int(_START_SHARE * size), _SMALLEST_START)
+            if (name := parse_network(usual)).kind == "conv":
+                shape, self._on_grid = str(replace(name, **_GRID_START)), True
+                wanted = sizer.parameters(shape)
+            limit = settings.schedule.max_parameters or math.inf
+            self.start = sizer.fit(shape, int(min(wanted, _LARGEST_START, limit / 2))) or usual
         self.doublings = max(0, round(math.log2(size / 2 / sizer.parameters(self.start))))
-        self._validations = settings.schedule.budget
+        self._validations, self._given = settings.schedule.budget, given.get("schedule", {})
         self._judging: dict[str, Any] = {"lr_restart": None, "retry_lr_factor": 1.0}
         self._judging |= twin_schedule(settings, "lenient")
 
     def schedule(self) -> dict[str, Any]:
-        """The schedule of `grow`, which ends by giving back the units that stay unused."""
-        trusted = [{"step": "grow", "repeats": self.doublings}] if self.doublings else []
+        """The schedule of `grow`, which ends by giving back the units that it can do without."""
+        trusted = [self._trusted(self.doublings)] if self.doublings else []
         proven = {"step": "grow", "repeats": _PROVEN_DOUBLINGS, "tries": 1 if trusted else 2}
+        trim: dict[str, Any] = {"step": "trim", "tries": 1, **self._timed("first", _TRIM_AT)}
+        plan = [*trusted, proven, trim]
+        # Any other verdict would keep a halving whose loss is hidden by noise.
         if self._judging.get("verdict") == "lenient":
-            proven["verdict"] = "twin"
-        trim: dict[str, Any] = {"step": "trim", "tries": 1}
-        if self._validations:
-            trim["first"] = max(1, round(_TRIM_AT * self._validations))
-        return {"plan": [*trusted, proven, trim], **self._shared()}
+            proven["verdict"] = trim["verdict"] = "twin"
+            own = _HALVING | (_GRID_HALVING if self._on_grid else {})
+            halving = {"step": "prune", "repeats": _HALVINGS, "tries": 1, **self._unset(own)}
+            plan.append(halving | self._timed("first", _HALVE_AT))
+        return {"plan": plan, **self._shared(), **self._timed("every", _TRIAL_SHARE)}
 
     def step(self) -> dict[str, Any]:
         """The same growth as one step of another plan. A teacher may reach the usual size."""
-        return {"step": "grow", "repeats": self.doublings + 1, **self._shared()}
+        return self._shared() | self._trusted(self.doublings + 1)
+
+    def _trusted(self, doublings: int) -> dict[str, Any]:
+        lenient = self._judging.get("verdict") == "lenient"
+        share = _TRUSTED_TRIAL_SHARE if lenient else _TRIAL_SHARE
+        # So short a trial often sees harm where there is none, and so gets more tries.
+        own: dict[str, Any] = {"tries": 5 if lenient else 3, **self._timed("every", share)}
+        own |= _GRID_DOUBLING if self._on_grid else {}
+        return {"step": "grow", "repeats": doublings, **self._unset(own)}
+
+    def _unset(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A step's `own` settings, without those that would override the user's schedule."""
+        return {key: value for key, value in own.items() if key not in self._given}
+
+    def _timed(self, setting: str, share: float) -> dict[str, int]:
+        return {setting: max(1, round(share * self._validations))} if self._validations else {}
 
     def _shared(self) -> dict[str, Any]:
-        shared = {"trigger": "fixed", "growth_patience": 0, "tries": 3, "kind": "sparse"}
-        if self._validations:
-            shared["every"] = max(1, round(_TRIAL_SHARE * self._validations))
+        shared = {"trigger": "fixed", "growth_patience": 0, "kind": "sparse"}
         return shared | {"min_gain": _WORTHWHILE_GAIN} | self._judging

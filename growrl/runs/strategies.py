@@ -81,7 +81,7 @@ def default_plan(
         return {}
     if not defaults.finds_size:
         return {"schedule": student_schedule(settings, defaults)}
-    growth = Growth(settings, usual, chooses_network)
+    growth = Growth(settings, usual, given)
     if strategy == "grow":
         return {"network": growth.start, "schedule": growth.schedule()}
     # The student is sized for the network that growth is expected to reach.

@@ -58,7 +58,8 @@ def judge_by_twin(leads: Sequence[Score], twin: History, step: Step, schedule: S
     lead, level = fmean(means), fmean(score.mean for score in twin.recent[-len(late) :])
     scale = abs(level)
     worthwhile = step.min_gain * scale
-    margin = max(noise, worthwhile) if step.growth else -noise - step.tolerance * scale
+    excused = step.tolerance * scale + (0 if step.verdict == "lenient" else noise)
+    margin = max(noise, worthwhile) if step.growth else -excused
     keep = exceeds(lead, margin) if step.growth else not exceeds(margin, lead)
     finding, undecided = f"where {margin:.3g} is required", False
     if step.verdict == "lenient" and step.growth and not keep:

@@ -1,6 +1,7 @@
 """The schedules of `grow`, of `grow-prune` with its small student, and of `start-small`."""
 
 import math
+from contextlib import closing
 
 import pytest
 from torch import nn
@@ -10,6 +11,7 @@ from growrl.agents.names import GAMES
 from growrl.agents.shapes import Sizer
 from growrl.errors import InterruptedWorkError, SettingError
 from growrl.runs import launch
+from growrl.runs.assembly import assemble
 from growrl.runs.continuation import branched_settings
 from growrl.runs.folder import RunFolder
 from growrl.runs.history import read_events
@@ -64,6 +66,30 @@ def test_growth_is_trusted_up_to_half_of_the_recipes_size_and_must_then_show_a_g
     assert verdicts(schedule={"verdict": "twin"}) == [("twin", 4), ("twin", 3)]
 
 
+def test_only_growth_that_shows_a_gain_may_double_the_convolution():
+    def growth(**schedule):
+        own = resolve({"env": "breakout", "strategy": "grow", "schedule": schedule}).schedule
+        steps = [own.settings(step) for step in own.plan if step.growth]
+        return [(step.layers, step.every) for step in steps]
+
+    assert growth() == [(("bottleneck", "hidden"), 2), (None, 5)]
+    assert growth(layers="conv", every=7) == [(("conv",), 7), (("conv",), 7)]
+
+
+def test_grow_tries_to_halve_its_network_only_where_noise_cannot_hide_the_loss():
+    assert steps(resolve({"env": "breakout", "strategy": "grow"}))[-2:] == ["trim", "prune"]
+    assert steps(resolve({"env": "breakout", "strategy": "grow", "recipe": "ppo"}))[-1] == "trim"
+    strict = {"env": "breakout", "strategy": "grow", "schedule": {"verdict": "twin"}}
+    assert steps(resolve(strict))[-1] == "trim"
+
+
+@pytest.mark.parametrize("given", [{"dueling": True}, {"noisy": True}, {"recipe": "ppo"}], ids=str)
+def test_grow_starts_with_any_head(given):
+    settings = resolve({"env": "breakout", "strategy": "grow", **given})
+    with closing(assemble(settings)):
+        assert settings.network.startswith("conv:16-2x32")
+
+
 @pytest.mark.slow
 def test_grow_says_why_it_grows_stays_within_its_limit_and_resumes_bit_for_bit(tmp_path):
     brief = {"frames": 6000, "learning_starts": 500, "episode_limit": 30, "test_episodes": 3}
@@ -72,7 +98,7 @@ def test_grow_says_why_it_grows_stays_within_its_limit_and_resumes_bit_for_bit(t
     summary = launch.start(settings, tmp_path / "straight")
     events = read_events(RunFolder(tmp_path / "straight"))
     grown = [e for e in events if (e["kind"], e.get("step")) == ("restructure", "grow")]
-    for word in ("doubling hidden", "a dendrite on conv", "a layer after hidden"):
+    for word in ("doubling hidden", "a dendrite on bottleneck", "a layer after hidden"):
         assert word in grown[0]["reason"]
     assert 3 * summary["start_parameters"] < max(e["parameters"] for e in events) <= 20_000
     assert summary["backend"] == "fused" and summary["plan_complete"]
@@ -182,7 +208,8 @@ def test_a_branch_of_a_grown_network_is_planned_for_its_present_size():
         return branched_settings(parent, 1_000_000, changes, print, size)
 
     assert [step.repeats for step in branch(15_500).schedule.plan[:2]] == [2, 3]
-    assert steps(branch(61_000)) == ["grow", "trim"] and branch(61_000).network == parent.network
+    assert steps(branch(61_000)) == ["grow", "trim", "prune"]
+    assert branch(61_000).network == parent.network
     assert steps(branch(61_000, strategy="grow-prune")) == STUDENT
     cut = branch(61_000, strategy="prune", schedule={"target_parameters": "10%"})
     assert cut.schedule.target_parameters == pytest.approx(6_100, rel=0.02)

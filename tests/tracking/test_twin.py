@@ -79,6 +79,15 @@ def test_a_cut_may_trail_its_twin_by_the_tolerance(lead, kind):
 
 
 @pytest.mark.parametrize(
+    "verdict, leads, kind",
+    [("twin", [-40, 10], "keep"), ("lenient", [-40, 10], "rollback"), ("lenient", [-4], "keep")],
+)
+def test_under_a_lenient_verdict_noise_excuses_no_loss_of_a_cut(verdict, leads, kind):
+    (found,) = TwinRun({**TWIN, "plan": ["prune"], "verdict": verdict}).play([100] * 9, leads * 9)
+    assert found.kind == kind
+
+
+@pytest.mark.parametrize(
     "leads, strict, lenient",
     [
         ([8, 10], "keep", "keep"),

@@ -1,7 +1,7 @@
 from contextlib import suppress
 
 import growrl
-from growrl.errors import NotYetError
+from growrl.errors import GrowrlError, NotYetError
 from growrl.tracking.steps.base import Context, Network
 from growrl.tracking.steps.dendrites import DendriteSettings
 
@@ -13,6 +13,15 @@ class Grow(DendriteSettings):
     """Widen, deepen or add dendrites, wherever the most is to be gained for each parameter."""
 
     needs = ("batches", "loss")
+
+    def check(self, net: Network, context: Context) -> None:
+        growrl.surgery.dendrite_kind(self.kind)
+        for name in self.layers or ():
+            analysis = growrl.surgery.NetworkAnalysis(net)
+            try:
+                analysis.select("dendrites", name)
+            except GrowrlError:  # One way to grow is enough, and a noisy layer can only widen.
+                analysis.select("widen", name)
 
     def apply(self, net: Network, context: Context) -> str:
         assert context.loss

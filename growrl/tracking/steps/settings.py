@@ -46,7 +46,7 @@ class StepSettings(Options):
 
     verdict: Literal["history", "twin", "lenient", "always"] = shared("history")
     """Whether a step is judged by earlier scores, by an unchanged copy (twin), or not at all.
-    lenient is as twin, but growth that shows neither gain nor harm stays, as undecided."""
+    lenient is as twin, but undecided growth stays, and noise excuses no loss of a cut."""
     tolerance: float = shared(0.05, ge=0)
     """The share of the score before any pruning that all prunings together may lose."""
     min_gain: float = shared(0.0, ge=0)
