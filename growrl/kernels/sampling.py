@@ -48,8 +48,10 @@ def follow(
     The target of row i is `returns[i] + discounts[i] * value(slot ends[i])`. After a terminal step
     the discount is zero and `ends[i]` is the start itself. A walk stops early at an open slot.
     """
-    ends, taken = np.empty((2, len(starts)), np.int64)
-    returns, discounts, weights = np.ones((3, len(starts)), np.float32)
+    # Numba takes the rows of one array for strided, and would compile their readers a second time.
+    ends, taken = np.empty_like(starts), np.empty_like(starts)
+    weights = np.ones(len(starts), np.float32)
+    returns, discounts = np.empty_like(weights), np.empty_like(weights)
     for row in range(len(starts)):
         slot, total, discount = starts[row], 0.0, 1.0
         for _ in range(n_step):
