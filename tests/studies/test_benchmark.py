@@ -1,7 +1,9 @@
 """What a benchmark needs: size as an axis, `compress` as an arm, and an arm beside stored ones."""
 
 import shutil
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,7 +87,9 @@ def test_a_compress_arm_is_growrl_compress_on_the_dense_run_with_all_frames_coun
     assert "strategy = compress" in text and "compress.rounds = 1" in text
 
 
-def test_a_compress_arm_reports_how_far_it_is_and_ignores_a_pause(benchmark, out):
+def test_a_compress_arm_reports_how_far_it_is_and_ignores_a_pause(benchmark, out, monkeypatch):
+    clock = SimpleNamespace(monotonic=count(step=10).__next__)  # The estimate is one of time.
+    monkeypatch.setattr("growrl.compression.progress.time", clock)
     dense, heard = results(benchmark)["dense", GAME, 0], []
     teacher, given = benchmark / "runs" / dense["key"], LESSONS | {"target_parameters": 57}
     task = RunRequest(dense["settings"], out, teacher, compress=given, frames=range(200, 320))
