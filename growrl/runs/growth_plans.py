@@ -98,14 +98,21 @@ class Growth:
         return {"plan": plan, **self._shared(), **self._timed("every", _TRIAL_SHARE)}
 
     def step(self) -> dict[str, Any]:
-        """The same growth as one step of another plan. A teacher may reach the usual size."""
-        return self._shared() | self._trusted(self.doublings + 1)
+        """The same growth as one step of another plan. A teacher may reach the usual size.
+
+        It keeps its own pace, since the user's `every` is for the phases of that plan.
+        """
+        every = {key: value for key, value in self._pace().items() if key == "every"}
+        return self._shared() | every | self._trusted(self.doublings + 1)
+
+    def _pace(self) -> dict[str, int]:
+        if self._judging.get("verdict") != "lenient":
+            return {"tries": 3, **self._timed("every", _TRIAL_SHARE)}
+        # So short a trial often sees harm where there is none, and so gets more tries.
+        return {"tries": 5, **self._timed("every", _TRUSTED_TRIAL_SHARE)}
 
     def _trusted(self, doublings: int) -> dict[str, Any]:
-        lenient = self._judging.get("verdict") == "lenient"
-        share = _TRUSTED_TRIAL_SHARE if lenient else _TRIAL_SHARE
-        # So short a trial often sees harm where there is none, and so gets more tries.
-        own: dict[str, Any] = {"tries": 5 if lenient else 3, **self._timed("every", share)}
+        own: dict[str, Any] = {**self._pace()}
         own |= _GRID_DOUBLING if self._on_grid else {}
         return {"step": "grow", "repeats": doublings, **self._unset(own)}
 

@@ -96,7 +96,7 @@ def test_games_and_options_get_through_growth_and_pruning(tmp_path, changes):
     ("strategy", "steps"),
     [
         ("dendrites", {"dendrites"}),
-        ("grow", {"grow", "trim"}),
+        ("grow", {"grow", "trim", "prune"}),
         ("prune", {"prune"}),
         ("grow-prune", {"grow", "prune", "distill"}),
     ],

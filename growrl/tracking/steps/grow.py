@@ -17,11 +17,11 @@ class Grow(DendriteSettings):
     def check(self, net: Network, context: Context) -> None:
         growrl.surgery.dendrite_kind(self.kind)
         for name in self.layers or ():
-            analysis = growrl.surgery.NetworkAnalysis(net)
+            one = self.model_copy(update={"layers": (name,)})
             try:
-                analysis.select("dendrites", name)
+                one.check_layers(net, "dendrites")
             except GrowrlError:  # One way to grow is enough, and a noisy layer can only widen.
-                analysis.select("widen", name)
+                one.check_layers(net, "widen")
 
     def apply(self, net: Network, context: Context) -> str:
         assert context.loss
