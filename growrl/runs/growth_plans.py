@@ -82,6 +82,7 @@ class Growth:
         self._validations, self._given = settings.schedule.budget, given.get("schedule", {})
         self._judging: dict[str, Any] = {"lr_restart": None, "retry_lr_factor": 1.0}
         self._judging |= twin_schedule(settings, "lenient")
+        self._lenient = self._judging.get("verdict") == "lenient"
 
     def schedule(self) -> dict[str, Any]:
         """The schedule of `grow`, which ends by giving back the units that it can do without."""
@@ -90,7 +91,7 @@ class Growth:
         trim: dict[str, Any] = {"step": "trim", "tries": 1, **self._timed("first", _TRIM_AT)}
         plan = [*trusted, proven, trim]
         # Any other verdict would keep a halving whose loss is hidden by noise.
-        if self._judging.get("verdict") == "lenient":
+        if self._lenient:
             proven["verdict"] = trim["verdict"] = "twin"
             own = _HALVING | (_GRID_HALVING if self._on_grid else {})
             halving = {"step": "prune", "repeats": _HALVINGS, "tries": 1, **self._unset(own)}
@@ -102,17 +103,14 @@ class Growth:
 
         It keeps its own pace, since the user's `every` is for the phases of that plan.
         """
-        every = {key: value for key, value in self._pace().items() if key == "every"}
-        return self._shared() | every | self._trusted(self.doublings + 1)
+        return self._shared() | self._pace() | self._trusted(self.doublings + 1)
 
     def _pace(self) -> dict[str, int]:
-        if self._judging.get("verdict") != "lenient":
-            return {"tries": 3, **self._timed("every", _TRIAL_SHARE)}
-        # So short a trial often sees harm where there is none, and so gets more tries.
-        return {"tries": 5, **self._timed("every", _TRUSTED_TRIAL_SHARE)}
+        return self._timed("every", _TRUSTED_TRIAL_SHARE if self._lenient else _TRIAL_SHARE)
 
     def _trusted(self, doublings: int) -> dict[str, Any]:
-        own: dict[str, Any] = {**self._pace()}
+        # A lenient trial is so short that it often sees harm where there is none.
+        own: dict[str, Any] = {"tries": 5 if self._lenient else 3, **self._pace()}
         own |= _GRID_DOUBLING if self._on_grid else {}
         return {"step": "grow", "repeats": doublings, **self._unset(own)}
 
