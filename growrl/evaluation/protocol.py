@@ -3,8 +3,9 @@
 import math
 import random
 import statistics
+import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pydantic import Field
@@ -31,10 +32,11 @@ _FEWEST_EPISODES = 2  # a standard error needs two
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The returns of some episodes, and the frames that they took."""
+    """The returns of some episodes, and the frames and seconds that they took."""
 
     returns: tuple[float, ...]
     frames: int
+    seconds: float = field(default=0.0, compare=False, repr=False, kw_only=True)
 
     @property
     def mean(self) -> float:
@@ -93,6 +95,7 @@ class Protocol(EnvironmentSettings):
         `frame_allowance`. None is cut short for it, so every return is a whole episode's.
         """
         seeds, returns, frames = EpisodeSeeds(self.seed, "validation"), list[float](), 0
+        began = time.perf_counter()
         for played in range(episodes):
             if played >= _FEWEST_EPISODES and frames + frames / played > frame_allowance:
                 break
@@ -100,15 +103,16 @@ class Protocol(EnvironmentSettings):
             score, length = _outcome(self._exploring(act, env, seed), env, seed)
             returns.append(score)
             frames += length
-        return Evaluation(tuple(returns), frames)
+        return Evaluation(tuple(returns), frames, seconds=time.perf_counter() - began)
 
     def play_test(self, act: Act, env: Environment) -> "PolicyEvaluation":
         """Play the test episodes. Their result is reported, and must never choose anything."""
         seeds = EpisodeSeeds(self.seed, "test")
         act = self._exploring(act, env, part_seed(self.seed, "test exploration"))
+        began = time.perf_counter()
         outcomes = [_outcome(act, env, seeds[episode]) for episode in range(self.episodes)]
         returns, lengths = zip(*outcomes, strict=True)
-        return PolicyEvaluation(returns, sum(lengths), self)
+        return PolicyEvaluation(returns, sum(lengths), self, seconds=time.perf_counter() - began)
 
     def _exploring(self, act: Act, env: Environment, seed: int) -> Act:
         if not self.epsilon:

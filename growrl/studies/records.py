@@ -40,6 +40,8 @@ class Summary(Record):
     processor: str | None = None
     versions: dict[str, str] = {}
     seconds: dict[str, float] = {}
+    compression_pace: float | None = None
+    """The seconds of one of the teacher's validation frames, on the machine that compressed it."""
 
     @property
     def training_time(self) -> float:

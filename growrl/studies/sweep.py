@@ -74,9 +74,10 @@ class Sweep:
                 for rate, seed in product(grid.later_rates, grid.seeds):
                     name = f"the grid's best shape at rate {rate:g}"
                     rows.append((Entry(arm=name, game=game, seed=seed), None))
+        listed = {entry.key for entry, _ in rows}  # A teacher is often an arm as well.
         for key, job in helpers.items():
             entry = Entry(arm=job.name, game=job.settings.env, seed=job.settings.seed, key=key)
-            rows.append((entry, job))
+            rows += [] if key in listed else [(entry, job)]
         return rows
 
     def foresee(self, progress: StudyProgress) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
 
 from growrl.agents.seeds import JUDGING_EPISODE
 from growrl.compression.settings import CompressionSettings
@@ -160,6 +161,8 @@ def _compress(
         "policy_bytes": run.policy.stat().st_size,
         "test_return_mean": test.mean,
         "test_return_sem": test.sem,
+        "processor": get_host_cpu_name(),
+        "compression_pace": result.teacher.validation.seconds / result.teacher.validation.frames,
     }
     findings = _findings(settings, teacher, run, summary)
     findings["curve"].append((summary["frames"], findings["validation_return"]))

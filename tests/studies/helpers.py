@@ -160,7 +160,8 @@ def results(folder):
         path = folder / "results" / f"{entry.key}.json"
         if path.exists():
             result = json.loads(path.read_text()) | {"key": entry.key}
-            del result["summary"]["seconds"], result["summary"]["frames_per_second"]
+            for timed in "seconds", "frames_per_second", "compression_pace":
+                result["summary"].pop(timed, None)
             found[entry.arm, entry.game, entry.seed] = result
     return found
 

@@ -79,12 +79,19 @@ def test_a_compress_arm_is_growrl_compress_on_the_dense_run_with_all_frames_coun
     assert student["summary"]["frames"] == 200 + alone.teaching_frames == 320
     assert student["summary"]["parameters"] == alone.students[0].size.parameters <= 57
     assert student["summary"]["test_return_mean"] == alone.student_test.mean
+    assert student["summary"]["compression_pace"] > 0
     comparison = compare_all(read_evidence([benchmark]))["compress 50%", "dense"]
     assert comparison.pairing == "paired" and comparison.costs["training_time"] > 1
 
     assert growrl("report", benchmark, "--out", out).status == 0
     text = (out / "methods.tex").read_text()
     assert "strategy = compress" in text and "compress.rounds = 1" in text
+
+
+def test_a_teacher_that_is_an_arm_is_listed_once(out):
+    Path("a.toml").write_text(BENCHMARK)
+    listed = [entry.arm for entry, _ in plan_sweep(Path("a.toml")).listing()]
+    assert listed == ["dense", "compress 50%", "compress 30"]
 
 
 def test_a_compress_arm_reports_how_far_it_is_and_ignores_a_pause(benchmark, out, monkeypatch):

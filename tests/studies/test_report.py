@@ -322,3 +322,14 @@ def test_times_from_another_processor_are_scaled_to_the_baselines(
     found = [comparison.costs["training_time"] for comparison in compare_all(evidence).values()]
     assert found == pytest.approx(times)
     assert words in evidence.notes[0] if words else not evidence.notes
+
+
+def test_a_compression_is_scaled_by_its_own_machine_and_not_by_its_teachers(tmp_path):
+    dense = {"processor": "quick", "validation_frames": 100}
+    dense["seconds"] = {"training": 18, "validation": 2}
+    student = dense | {"processor": "slow", "compression_pace": 0.06}
+    student["seconds"] = dense["seconds"] | {"compression": 15}
+    changes = {"dense": dense, "student": student}
+    folder = made_up(tmp_path, dict.fromkeys(changes, DENSE), paired=["student"], changes=changes)
+    (found,) = compare_all(read_evidence([folder])).values()
+    assert found.costs["training_time"] == pytest.approx((18 + 2 + 15 / 3) / 20)

@@ -17,7 +17,7 @@ def scale_times(results: Results, baseline: str) -> list[str]:
     runs = [(arm, game, run) for (arm, game), own in results.items() for run in own.values()]
     if len({run.summary.processor for *_, run in runs}) < 2:
         return []
-    # A student's validation was not timed apart from its teaching, so it takes its teacher's pace.
+    # A student's times include its teacher's, which may be from yet another machine.
     teachers = {run.root: _pace(run) for *_, run in runs if _pace(run)}
     paces = [_pace(run) or teachers.get(run.root, 0.0) for *_, run in runs]
     usual: dict[str, list[float]] = {}
@@ -27,8 +27,11 @@ def scale_times(results: Results, baseline: str) -> list[str]:
     whole = True
     for (_, game, run), pace in zip(runs, paces, strict=True):
         if pace and game in usual:
-            factor = fmean(usual[game]) / pace
-            run.summary.seconds = {kind: factor * s for kind, s in run.summary.seconds.items()}
+            own = {"compression": run.summary.compression_pace}
+            run.summary.seconds = {
+                kind: seconds * fmean(usual[game]) / (own.get(kind) or pace)
+                for kind, seconds in run.summary.seconds.items()
+            }
         else:
             whole = False
     return [
