@@ -101,9 +101,11 @@ class Growth:
     def step(self) -> dict[str, Any]:
         """The same growth as one step of another plan. A teacher may reach the usual size.
 
-        It keeps its own pace, since the user's `every` is for the phases of that plan.
+        It keeps its own pace and rate, since the user's are for the other phases of that plan.
         """
-        return self._shared() | self._pace() | self._trusted(self.doublings + 1)
+        own = self._shared()
+        kept = {key: own[key] for key in ("trigger", "lr_restart", "verdict") if key in own}
+        return self._unset(own) | kept | self._pace() | self._trusted(self.doublings + 1)
 
     def _pace(self) -> dict[str, int]:
         return self._timed("every", _TRUSTED_TRIAL_SHARE if self._lenient else _TRIAL_SHARE)

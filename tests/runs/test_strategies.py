@@ -163,6 +163,15 @@ def test_the_users_settings_win():
     assert (schedule.settings(schedule.plan[1]).temperature, schedule.first) == (0.5, 3)
 
 
+@pytest.mark.parametrize("strategy", ["grow", "grow-prune"])
+@pytest.mark.parametrize(
+    ("key", "value"), [("min_gain", 0.2), ("kind", "gating"), ("retry_lr_factor", 0.3)]
+)
+def test_the_users_settings_for_growth_reach_the_step_that_grows(strategy, key, value):
+    schedule = resolve(GIVEN, {"strategy": strategy, "schedule": {key: value}}).schedule
+    assert getattr(schedule.settings(schedule.plan[0]), key) == value
+
+
 @pytest.mark.slow
 def test_a_short_run_takes_every_step_and_resumes_bit_for_bit(tmp_path):
     brief = {"frames": 2200, "reinforce_frames": 100, "validate_every": 100}
