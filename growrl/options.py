@@ -73,10 +73,7 @@ def read_share(value: Any) -> float:
     if float(text) > _LARGEST_PERCENTAGE:
         raise GrowrlError(_over_limit(value, _LARGEST_PERCENTAGE) + "%")
     if float(text) >= 1 and not percent:
-        raise GrowrlError(
-            f"{value!r} is ambiguous. Write a share as '{text}%', or a number of parameters as "
-            "schedule.target_parameters"
-        )
+        raise GrowrlError(f"{value!r} is ambiguous. Write a share as '{text}%'")
     return float(text) / 100 if percent else float(text)
 
 

@@ -93,7 +93,7 @@ def _read_table(values: Any) -> dict[str, Any]:
     return layer
 
 
-def _read_size(value: Any) -> int | float:
+def read_size(value: Any) -> int | float:
     """A count of parameters, or as a float a share, which may be over 100% for growth."""
     return read_share(value) if "%" in str(value) else read_limit(value)
 
@@ -120,7 +120,7 @@ def _with_short_names(tables: Any) -> Any:
 SettingsTable = Annotated[dict[str, Any], BeforeValidator(_read_table)]
 BranchFrame = Annotated[Count, Field(ge=0)]
 _Shape = Annotated[str, AfterValidator(_read_scalable)]
-_Size = Annotated[Any, BeforeValidator(_read_size)]
+Size = Annotated[Any, BeforeValidator(read_size)]
 _Rate = Annotated[float, Field(gt=0, le=10)]
 _LIST, _DISTINCT, _SOME = BeforeValidator(_as_list), AfterValidator(_distinct), Field(min_length=1)
 
@@ -171,7 +171,7 @@ class ArmSpec(Options):
     """A list, or a count: that many of the study's seeds (none: all of them)."""
     branch_at: BranchFrame | None = None
     """As the study's `branch_at`, for this arm."""
-    size: Annotated[tuple[_Size, ...], _LIST, _DISTINCT, _SOME] | None = None
+    size: Annotated[tuple[Size, ...], _LIST, _DISTINCT, _SOME] | None = None
     """Its parameters, as a count or a share of each game's dense network, or a list of those."""
     compress: Annotated[dict[str, Any], BeforeValidator(_read_compression)] | None = None
     """With `strategy = "compress"`: settings of `growrl compress`, as in `compress.rounds = 4`."""

@@ -72,6 +72,7 @@ TUNING_MISTAKES = [
     (SPACE + "gamma = { low = 0.9, high = 0.5 }", "the range is empty"),
     (SPACE + "gamma = { low = 0.5, high = 1.5 }", "1.5 is not allowed"),
     (SPACE + "gamma = { low = 0, high = 1, log = true }", "must start above 0"),
+    (SPACE + 'size = { low = "10%", high = 90 }', "one end is a count and the other a share"),
     (SPACE + "gamma = { low = 0.5 }", "high: this setting is required"),
     (SPACE + "gamma = 0.9", "belongs under [settings]"),
     (SPACE + "loss = { low = 'huber', high = 'mse' }", "only numbers make a range"),
@@ -164,6 +165,12 @@ def test_a_sweep_means_the_same_however_it_is_typed(tmp_path, data):
 def test_a_range_means_the_same_however_it_is_typed(out, space):
     text = SPACE.replace("[tune]", "schedule.plan = 'prune'\n[tune]") + space
     assert "schedule.patience  2 to 1,000\n" in study("tune", out, text, "--dry-run").text
+
+
+@pytest.mark.parametrize(("typed", "size"), [("'5%'", 0.05), ("0.05", 0.05), ("1320", 1320)])
+def test_a_tunings_size_is_a_share_or_a_count_like_an_arms(tmp_path, typed, size):
+    (path := tmp_path / "study.toml").write_text(f"{HEAD}[tune]\nsize = {typed}")
+    assert read_tuning(path).tune.size == size
 
 
 def test_counted_seeds_keep_choosing_apart_from_reporting(tmp_path):

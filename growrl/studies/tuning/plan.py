@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from growrl.errors import GrowrlError, within
-from growrl.options import Count, Options, Share
+from growrl.options import Count, Options
 from growrl.runs.toml_files import read_settings
 from growrl.studies.passwords import refuse_secrets
-from growrl.studies.spec import StudySpec, read_seeds, seeds_from
+from growrl.studies.spec import Size, StudySpec, read_seeds, seeds_from
 
 # Apart from a sweep's seeds, so that a later sweep is a fair test of what is found.
 _FIRST_SEED = 1000
@@ -21,8 +21,8 @@ class TuneOptions(Options):
 
     objective: Literal["return", "pareto"] = "return"
     """The best return, or the front of return against parameters."""
-    size: Share | None = None
-    """The parameter budget, as a share of each game's dense network."""
+    size: Size | None = None
+    """The parameter budget, as a count or a share of each game's dense network."""
     trials: Count = Field(default=40, ge=1, le=100_000)
     """Trials in all, those of earlier and concurrent processes included."""
     default_space: bool = True

@@ -32,11 +32,11 @@ from optuna.distributions import (
 )
 
 from growrl.errors import GrowrlError, SettingError, within
-from growrl.options import TARGETS, Options, clean_keys, read_share
+from growrl.options import TARGETS, Options, clean_keys
 from growrl.runs.recipes import merge
 from growrl.runs.settings import Settings
 from growrl.studies.design import Design, Treatment
-from growrl.studies.spec import LISTED_ABOVE
+from growrl.studies.spec import LISTED_ABOVE, read_size
 from growrl.studies.tuning.plan import TuneSpec
 from growrl.studies.wording import setting_label
 from growrl.tracking.checks import fits, require_fit, unread_settings
@@ -259,7 +259,7 @@ class Space:
     def _value(self, name: str, typed: Any) -> Any:
         """The checked value of one setting, as JSON has it."""
         try:
-            typed = read_share(typed) if name == "size" else typed
+            typed = read_size(typed) if name == "size" else typed
             for game in self._spec.games:
                 self._check(self._settings({name: typed}, game))
         except SettingError as error:
@@ -288,6 +288,8 @@ class Space:
         low, high = self._value(name, ends.low), self._value(name, ends.high)
         if not {type(low), type(high)} <= {int, float}:
             raise GrowrlError("only numbers make a range. List the choices, as in ['a', 'b'].")
+        if name == "size" and type(low) is not type(high):
+            raise GrowrlError("one end is a count and the other a share. Write both the same way.")
         if low >= high:
             raise GrowrlError(f"the range is empty. `high` must be above `low` ({low:g}).")
         if ends.log and low <= 0:
