@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from growrl.agents.names import environment_id, is_minatar
+from growrl.agents.names import environment_id, is_minatar, parse_network
 from growrl.agents.shapes import grid_shell
 from growrl.errors import SettingError
 from growrl.runs.common_settings import Strategy
@@ -51,6 +51,8 @@ def strategy_settings(strategy: Strategy, recipe: str, defaults: Defaults) -> di
         settings["scheduler"] = "plateau"
     if strategy == "start-small":
         settings["schedule"] |= {"verdict": "always", "lr_restart": None, "rewire_ratio": 0.06}
+        if recipe == "large-batch":  # At the recipe's own rate it hardly learns Seaquest.
+            settings["learning_rate"] = 2e-3
     return settings
 
 
@@ -63,8 +65,10 @@ def small_start(settings: Settings, start: int) -> dict[str, Any]:
         raise SettingError("schedule.max_parameters", cause, "Give them, as in 6600.")
     rounds = max(1, round(_REWIRING_SHARE * (settings.schedule.budget or 1)))
     schedule = {"plan": [{"step": "rewire", "repeats": rounds}], "trigger": "fixed", "every": 1}
-    on_a_grid = is_minatar(environment_id(settings.env))
-    return {"schedule": schedule} | ({"network": grid_shell(limit // 5 + 1)} if on_a_grid else {})
+    if not is_minatar(environment_id(settings.env)):
+        return {"schedule": schedule}
+    norm = "+norm" * parse_network(settings.network).norm
+    return {"schedule": schedule, "network": grid_shell(limit // 5 + 1) + norm}
 
 
 def default_plan(

@@ -257,6 +257,15 @@ def test_start_small_never_holds_more_than_its_limit_and_resumes_bit_for_bit(tmp
     assert outcome(tmp_path / "stopped") == outcome(tmp_path / "straight")
 
 
+@pytest.mark.parametrize(
+    ("recipe", "network", "rate"),
+    [("large-batch", "conv:32-6x48+norm", 2e-3), ("fast", "conv:32-6x48", 5e-4)],
+)
+def test_start_small_has_the_recipes_norm_and_the_rate_that_was_tuned(recipe, network, rate):
+    settings = resolve(SMALL, {"recipe": recipe, "schedule": {"max_parameters": 6600}})
+    assert (settings.network, settings.learning_rate) == (network, rate)
+
+
 def test_start_small_needs_a_limit_that_can_be_met_and_a_run_of_its_own(tmp_path):
     with pytest.raises(SettingError, match="max_parameters: start-small needs"):
         resolve(SMALL, {"schedule": {"max_parameters": None}})
