@@ -2,7 +2,7 @@
 
     python -m experiments.tables
 
-A page asks for a table with a line such as `<!-- table: compression -->`, and the table that
+A page asks for a table with a line such as `<!-- table: benchmark -->`, and the table that
 follows that line is replaced. A test fails when a page differs from what this would write.
 """
 
@@ -18,10 +18,8 @@ from statistics import fmean, stdev
 
 from scipy.stats import trim_mean
 
-from experiments.compression import students
 from experiments.firmware.tables import fast_students, firmware, integer_returns  # noqa: F401
 from growrl.agents.names import GAMES
-from growrl.studies.intervals import ratio_of_means
 from growrl.studies.report.comparisons import COSTS, Comparison, compare_all
 from growrl.studies.report.evidence import Evidence, read_evidence
 from growrl.studies.wording import estimate
@@ -32,10 +30,6 @@ TITLES = {game: game.replace("_", " ").title() for game in GAMES}
 
 Rows = Iterator[list[str]]
 
-BUDGETS = {
-    "1% parameters": "1% of the parameters",
-    "0.5% parameters": "0.5% of the parameters",
-}
 PLAIN = "grow-prune 5%, scratch"
 UNDER_FAST = {
     "`start-small`": "start-small",
@@ -65,11 +59,6 @@ def spread(values: list[float], digits: int = 1) -> str:
 
 def ratios(found: Comparison) -> list[str]:
     return [*(f"{found.ratios[game].value:.2f}" for game in GAMES), estimate(found.overall)]
-
-
-def compressed(budget: str) -> list[str]:
-    shares = (ratio_of_means(sample).value for sample in students.samples(budget))
-    return [*(f"{share:.2f}" for share in shares), estimate(students.relative(budget))]
 
 
 def _arms() -> Iterator[tuple[str, str, Comparison]]:
@@ -119,15 +108,6 @@ def under_fast() -> Rows:
     both = replace(fast, results=fast.results | newer)
     for label, arm in ({"dense `large-batch`": "large-batch"} | UNDER_FAST).items():
         yield [label, *ratios(compared(both, arm, "dense"))]
-
-
-def compression() -> Rows:
-    yield ["budget", *TITLES.values(), "IQM", "minutes"]
-    for budget, label in BUDGETS.items():
-        minutes = (float(row["minutes"]) for row in students.stored() if row["budget"] == budget)
-        yield [label, *compressed(budget), f"{max(minutes):.1f}"]
-    teachers = (f"{sample.reference.mean():.1f}" for sample in students.samples("1% parameters"))
-    yield ["the teachers' mean return", *teachers, "", ""]
 
 
 def continuous() -> Rows:

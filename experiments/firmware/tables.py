@@ -36,15 +36,12 @@ def firmware() -> Rows:
 
 
 def integer_returns() -> Rows:
-    yield ["policy", "episodes", "float", "integer", "share", "episodes of equal return"]
+    yield ["policy", "float return", "integer share"]
     for row in sorted(stored.rows("returns"), key=lambda row: row["policy"]):
         before, after, error = (float(row[key]) for key in ("float", "integer", "change_sem"))
         # Returns may be negative, so this is the change as a share of the return's size.
         share = f"{1 + (after - before) / abs(before):.1%} ± {error / abs(before):.1%}"
-        means = (
-            f"{float(row[k]):.1f} ± {float(row[k + '_sem']):.1f}" for k in ("float", "integer")
-        )
-        yield [_title(row["policy"]), row["episodes"], *means, share, row["equal_returns"]]
+        yield [_title(row["policy"]), f"{before:.1f} ± {float(row['float_sem']):.1f}", share]
 
 
 def fast_students() -> Rows:
