@@ -76,8 +76,9 @@ class Sweep:
                     rows.append((Entry(arm=name, game=game, seed=seed), None))
         listed = {entry.key for entry, _ in rows}  # A teacher is often an arm as well.
         for key, job in helpers.items():
-            entry = Entry(arm=job.name, game=job.settings.env, seed=job.settings.seed, key=key)
-            rows += [] if key in listed else [(entry, job)]
+            if key not in listed:
+                entry = Entry(arm=job.name, game=job.settings.env, seed=job.settings.seed, key=key)
+                rows.append((entry, job))
         return rows
 
     def foresee(self, progress: StudyProgress) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llvmlite.binding import get_host_cpu_name
 
 from growrl.agents.seeds import JUDGING_EPISODE
 from growrl.compression.settings import CompressionSettings
@@ -142,6 +141,8 @@ def _compress(
     observer: Observer,
 ) -> dict[str, Any]:
     """The findings of a student. Its frames and its time include those of its teacher."""
+    from llvmlite.binding import get_host_cpu_name
+
     from growrl.compression import launch
 
     run.path.mkdir(parents=True, exist_ok=True)

@@ -160,8 +160,8 @@ def results(folder):
         path = folder / "results" / f"{entry.key}.json"
         if path.exists():
             result = json.loads(path.read_text()) | {"key": entry.key}
-            for timed in "seconds", "frames_per_second", "compression_pace":
-                result["summary"].pop(timed, None)
+            del result["summary"]["seconds"], result["summary"]["frames_per_second"]
+            result["summary"].pop("compression_pace", None)
             found[entry.arm, entry.game, entry.seed] = result
     return found
 

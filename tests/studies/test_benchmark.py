@@ -79,8 +79,9 @@ def test_a_compress_arm_is_growrl_compress_on_the_dense_run_with_all_frames_coun
     assert student["summary"]["frames"] == 200 + alone.teaching_frames == 320
     assert student["summary"]["parameters"] == alone.students[0].size.parameters <= 57
     assert student["summary"]["test_return_mean"] == alone.student_test.mean
-    assert read_evidence([benchmark]).runs("compress 50%", GAME)[0].summary.compression_pace > 0
-    comparison = compare_all(read_evidence([benchmark]))["compress 50%", "dense"]
+    evidence = read_evidence([benchmark])
+    assert evidence.runs("compress 50%", GAME)[0].summary.compression_pace > 0
+    comparison = compare_all(evidence)["compress 50%", "dense"]
     assert comparison.pairing == "paired" and comparison.costs["training_time"] > 1
 
     assert growrl("report", benchmark, "--out", out).status == 0
