@@ -30,12 +30,6 @@ TITLES = {game: game.replace("_", " ").title() for game in GAMES}
 
 Rows = Iterator[list[str]]
 
-PLAIN = "grow-prune 5%, scratch"
-UNDER_FAST = {
-    "`start-small`": "start-small",
-    "`prune`, with no teacher": "prune 5%",
-    "a plain network": PLAIN,
-}
 # The best of nine dense agents on each game at 10M frames, in table 1 of the V-SHARE paper.
 PUBLISHED = ("56", "54", "63", "132", "282")
 
@@ -101,13 +95,12 @@ def growth() -> Rows:
         yield [COSTS[cost], *(f"{share:.2f}" for share in (*map(fmean, shares), overall))]
 
 
-def under_fast() -> Rows:
-    fast, evidence = study("benchmark", "final", "start-small"), study("benchmark", "")
-    yield ["over dense `fast`", *TITLES.values(), "IQM"]
+def recipes() -> Rows:
+    fast, evidence = study("recipes", "fast"), study("benchmark", "")
     newer = {("large-batch", game): evidence.results["dense", game] for game in GAMES}
     both = replace(fast, results=fast.results | newer)
-    for label, arm in ({"dense `large-batch`": "large-batch"} | UNDER_FAST).items():
-        yield [label, *ratios(compared(both, arm, "dense"))]
+    yield ["over `fast`", *TITLES.values(), "IQM"]
+    yield ["`large-batch`", *ratios(compared(both, "large-batch", "dense"))]
 
 
 def continuous() -> Rows:

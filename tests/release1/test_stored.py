@@ -83,9 +83,7 @@ def test_a_killed_study_finishes_and_runs_nothing_twice(tmp_path, kind):
 @pytest.mark.slow
 def test_recipes_strategies_and_steps_keep_their_run_keys(tmp_path):
     """In a folder that release 1 began. In a new one, `grow` gets twin verdicts."""
-    result = next((EXPERIMENTS / "benchmark/results/final/results").glob("breakout-seed4-*"))
-    (tmp_path / "results").mkdir()
-    shutil.copy(result, tmp_path / "results")
+    shutil.copytree(FIXTURES / "grow-study-v1/results", tmp_path / "results")
     assert scenarios.dry_run(RECORDED / "keys.toml", tmp_path) == recorded("keys")
 
 

@@ -96,7 +96,7 @@ def test_dendrites_have_a_twin_wherever_they_can_unless_told_otherwise(given, ve
 
 
 def test_a_stored_study_keeps_the_verdict_that_it_was_made_with(tmp_path):
-    stored = StudyFolder(Path(__file__).parents[2] / "experiments/benchmark/results/final")
+    stored = StudyFolder(Path(__file__).parents[1] / "fixtures/grow-study-v1")
     study = tmp_path / "grow.toml"
     study.write_text(
         'games = "breakout"\nseeds = 1\n[settings]\nrecipe = "fast"\nvalidate_every = "25k"\n'
