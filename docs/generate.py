@@ -187,6 +187,7 @@ def commands_page() -> Iterator[str]:
             else:
                 yield paragraph.strip()
         yield table(["argument", "meaning"], flag_rows(parser._actions))
+    yield from ("## Exit statuses and limits", *described("cli"))
 
 
 def keys(options: type[Options]) -> str:

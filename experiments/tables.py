@@ -18,7 +18,7 @@ from statistics import fmean, stdev
 
 from scipy.stats import trim_mean
 
-from experiments.firmware.tables import fast_students, firmware, integer_returns  # noqa: F401
+from experiments.firmware.tables import fast_students, firmware  # noqa: F401
 from growrl.agents.names import GAMES
 from growrl.studies.report.comparisons import COSTS, Comparison, compare_all
 from growrl.studies.report.evidence import Evidence, read_evidence
@@ -143,11 +143,14 @@ def ablation() -> Rows:
 
 
 def dendrite_ratios() -> Rows:
-    kinds = ("additive dendrites", "gating dendrites")
-    controls = ("sham", "widened", "wide from the start")
-    yield ["arm", "over", *TITLES.values(), "IQM"]
-    for other, arm in *product(["no growth"], kinds + controls), *product(controls, kinds[:1]):
-        yield [arm, other, *ratios(compared(study("dendrites", "dendrites"), arm, other))]
+    evidence, additive = study("dendrites", "dendrites"), "additive dendrites"
+    yield ["arm", "IQM, over no growth", "additive dendrites, over it"]
+    for arm in additive, "gating dendrites", "sham", "widened", "wide from the start":
+        pairs = (arm, "no growth"), (additive, arm)
+        yield [
+            arm,
+            *(estimate(compared(evidence, a, b).overall) if a != b else "" for a, b in pairs),
+        ]
 
 
 def twin_verdicts() -> Rows:

@@ -35,15 +35,6 @@ def firmware() -> Rows:
         yield [_title(policy), f"{count:,}", *ratios, *(f"{int(n):,}" for n in numbers)]
 
 
-def integer_returns() -> Rows:
-    yield ["policy", "float return", "integer share"]
-    for row in sorted(stored.rows("returns"), key=lambda row: row["policy"]):
-        before, after, error = (float(row[key]) for key in ("float", "integer", "change_sem"))
-        # Returns may be negative, so this is the change as a share of the return's size.
-        share = f"{1 + (after - before) / abs(before):.1%} ± {error / abs(before):.1%}"
-        yield [_title(row["policy"]), f"{before:.1f} ± {float(row['float_sem']):.1f}", share]
-
-
 def fast_students() -> Rows:
     kinds = [(unit, arithmetic) for unit in ("us", "m0") for arithmetic in ("float", "integer")]
     places = (f"{'host' if unit == 'us' else 'M0'}, {arithmetic}" for unit, arithmetic in kinds)

@@ -1,8 +1,22 @@
 """The `growrl` command.
 
-Each command is a module with `configure(parser)` and `run(arguments)`. It imports torch only inside
-`run`, so that help and most mistakes come back at once.
+| status | meaning |
+| --- | --- |
+| 0 | The command is done. |
+| 1 | It stopped early, as when disk or memory is full. A run names its intact checkpoint. |
+| 2 | The input was bad. One line names the cause and the fix, and nothing has been written. |
+| 130 | It was interrupted. A run has written a checkpoint. |
+
+Every number has a limit: 10,000,000,000, unless its setting names a lower one. A plan has at most
+1,000 steps, an `mlp` 100 hidden layers, and a settings file 10 MB and 32 levels of nesting. A
+network (at 64 bytes a parameter), replay (at four times its size) or rollout that exceeds the
+memory that the machine, its container or `ulimit` allows is refused before it is allocated. No
+command replaces a file that it did not write, even one that appears during its work, unless you
+give `--overwrite`.
 """
+
+# Each command is a module with `configure(parser)` and `run(arguments)`. It imports torch only
+# inside `run`, so that help and most mistakes come back at once.
 
 import io
 import os

@@ -43,6 +43,8 @@ def tune(
         study: The tuning file.
         sampler: Any Optuna sampler (default: TPE, seeded by the file's `sampler_seed`).
         pruner: Any Optuna pruner (default: stop a trial whose latest score is below the median).
+            It sees steps 0, 1 and 2 at 40%, 60% and 80% of a trial's first run, and one more
+            after each run but the last.
         storage: An Optuna storage URL, in place of the file's.
     """
     source, execution = as_path(study), Execution(workers=workers, cluster=cluster)
