@@ -82,7 +82,7 @@ def benchmark() -> Rows:
 
 def growth() -> Rows:
     evidence = study("benchmark", "")
-    yield ["`grow`, over dense", *TITLES.values(), "IQM"]
+    yield ["", *TITLES.values(), "IQM"]
     for cost in "parameters", "training_time":
         shares = [
             [
@@ -92,7 +92,11 @@ def growth() -> Rows:
             for game in GAMES
         ]
         overall = trim_mean(list(chain(*shares)), 0.25)
-        yield [COSTS[cost], *(f"{share:.2f}" for share in (*map(fmean, shares), overall))]
+        cells = (f"{share:.2f}" for share in (*map(fmean, shares), overall))
+        yield [f"{COSTS[cost]} of `grow`, over dense", *cells]
+    both = study("benchmark", "", "final-shapes")
+    yield ["return of its final shape, over dense", *ratios(compared(both, "final shape", "dense"))]
+    yield ["return of `grow`, over that", *ratios(compared(both, "grow", "final shape"))]
 
 
 def recipes() -> Rows:
