@@ -1,6 +1,5 @@
 """Twins in growrl's own loop, with both learners."""
 
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +14,7 @@ from growrl.runs.history import read_events
 from growrl.runs.recipes import resolve
 from growrl.studies.folder import StudyFolder
 from growrl.studies.sweep import plan_sweep
+from tests.release1.helpers import FIXTURES
 from tests.runs.helpers import Listener, outcome, tiny
 
 SCHEDULE = {
@@ -96,7 +96,7 @@ def test_dendrites_have_a_twin_wherever_they_can_unless_told_otherwise(given, ve
 
 
 def test_a_stored_study_keeps_the_verdict_that_it_was_made_with(tmp_path):
-    stored = StudyFolder(Path(__file__).parents[1] / "fixtures/grow-study-v1")
+    stored = StudyFolder(FIXTURES / "grow-study-v1")
     study = tmp_path / "grow.toml"
     study.write_text(
         'games = "breakout"\nseeds = 1\n[settings]\nrecipe = "fast"\nvalidate_every = "25k"\n'
