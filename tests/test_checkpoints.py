@@ -74,13 +74,15 @@ def test_a_teacher_is_the_median_seed(game):
     assert teacher.info["test"]["return_mean"] == statistics.median(returns)
 
 
-@pytest.mark.parametrize("game", GAMES)
-def test_a_student_has_a_hundredth_of_its_teacher_and_most_of_its_return(game):
+@pytest.mark.parametrize(
+    ("game", "share"), [*zip(GAMES, (1.09, 1.08, 1.02, 1.22, 0.87), strict=True)]
+)
+def test_a_student_has_a_hundredth_of_its_teacher_and_its_known_share_of_the_return(game, share):
     path = ROOT / "checkpoints" / f"{game}-1-percent.safetensors"
     student, teacher = load_policy(path), load_policy(path.parent / f"teachers/{game}.safetensors")
     own, teachers = student.info["test"], teacher.info["test"]
     assert (own["seed"], own["episodes"]) == (teachers["seed"], teachers["episodes"])
-    assert own["return_mean"] > 0.85 * teachers["return_mean"]
+    assert own["return_mean"] / teachers["return_mean"] == pytest.approx(share, abs=0.005)
     assert student.parameters <= teacher.parameters / 100
 
 

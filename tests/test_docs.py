@@ -115,6 +115,16 @@ def test_each_interval_in_the_readme_stands_in_a_table_of_the_results():
     assert quoted and [each for each in quoted if f"| {each} |" not in results] == []
 
 
+def test_the_returns_in_integers_are_the_stored_ones():
+    rows = tables.read_csv("firmware/results/returns.csv")
+    changes = [(float(row["integer"]) - float(row["float"]), row) for row in rows]
+    shares = [1 + change / abs(float(row["float"])) for change, row in changes]
+    page = (ROOT / "docs/explanation/speed.md").read_text(encoding="utf-8")
+    assert len(rows) == 12
+    assert f"twelve shipped students keep {min(shares):.1%} to {max(shares):.1%}" in page
+    assert all(abs(change) < 2 * float(row["change_sem"]) for change, row in changes)
+
+
 def test_the_readme_s_links_lead_somewhere():
     """Sphinx checks those of the manual."""
     page = ROOT / "README.md"
