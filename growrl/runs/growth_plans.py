@@ -28,6 +28,7 @@ _TRIAL_SHARE = 0.025
 _TRUSTED_TRIAL_SHARE = 0.01  # Frames that are spent in too small a network are mostly lost.
 _TRIM_AT = 0.5  # while the learning rate can still mend the cut
 _HALVE_AT = 0.8  # when a trial shows most of what a cut will cost in the end
+_DENDRITE_PATIENCE = 0.03
 
 
 def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
@@ -37,6 +38,16 @@ def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
     if not settings.can_train_twin or verdict not in ("twin", "lenient"):
         return {}
     return {"verdict": verdict, "lr_restart": None, "retry_lr_factor": 1.0}
+
+
+def dendrite_schedule(settings: Settings) -> dict[str, Any]:
+    """The winner of experiments/dendrites/tuning-early.toml, where the run is like that search."""
+    if settings.recipe != "large-batch" or parse_network(settings.network).kind != "conv":
+        return twin_schedule(settings)
+    schedule = {"plan": ["dendrites"], "repeats": 4, "layers": ["conv"], "activation": "relu"}
+    if validations := settings.schedule.budget:
+        schedule["patience"] = max(1, round(_DENDRITE_PATIENCE * validations))
+    return schedule | {"growth_patience": 0} | twin_schedule(settings, "lenient")
 
 
 def as_grown(settings: Settings, size: int) -> Settings:

@@ -7,12 +7,12 @@ from growrl.agents.names import environment_id, is_minatar, parse_network
 from growrl.agents.shapes import grid_shell
 from growrl.errors import SettingError
 from growrl.runs.common_settings import Strategy
-from growrl.runs.growth_plans import Growth, twin_schedule
+from growrl.runs.growth_plans import Growth, dendrite_schedule, twin_schedule
 from growrl.runs.settings import Settings
 from growrl.runs.student_plans import has_student, student_schedule, with_reinforcement
 from growrl.upgrades.settings import Defaults
 
-# For today's `grow` and `grow-prune`, `default_plan` replaces these.
+# `default_plan` may replace those of `grow`, `dendrites` and `grow-prune`.
 PLANS: dict[Strategy, list[Any]] = {
     "static": [],
     "grow": [{"step": "dendrites", "repeats": 3}],
@@ -79,7 +79,9 @@ def default_plan(
     `usual` is the recipe's network. Unless the user has `given` one, the run starts smaller.
     """
     strategy, chooses_network = settings.strategy, "network" not in given
-    if strategy == "dendrites" or (strategy == "grow" and not defaults.finds_size):
+    if strategy == "dendrites":
+        return {"schedule": dendrite_schedule(settings)}
+    if strategy == "grow" and not defaults.finds_size:
         return {"schedule": twin_schedule(settings) if defaults.judges_by_twin else {}}
     if strategy not in ("grow", "grow-prune"):
         return {}

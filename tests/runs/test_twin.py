@@ -1,5 +1,8 @@
 """Twins in growrl's own loop, with both learners."""
 
+import json
+import tomllib
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -84,7 +87,10 @@ def test_a_twin_is_refused_where_none_can_be_trained_or_scored(given):
 @pytest.mark.parametrize(
     "given, verdict, restart",
     [
-        ({}, "twin", None),
+        ({}, "lenient", None),
+        ({"schedule": {"verdict": "twin"}}, "twin", None),
+        ({"recipe": "fast"}, "twin", None),
+        ({"network": "mlp:32"}, "twin", None),
         ({"schedule": {"verdict": "history"}}, "history", 1),
         ({"schedule": {"plan": ["dendrites"]}}, "history", 1),  # as in a run folder of release 1
         ({"recipe": "ppo"}, "history", 1),
@@ -93,6 +99,17 @@ def test_a_twin_is_refused_where_none_can_be_trained_or_scored(given):
 def test_dendrites_have_a_twin_wherever_they_can_unless_told_otherwise(given, verdict, restart):
     schedule = resolve({"env": "breakout", "strategy": "dendrites", **given}).schedule
     assert (schedule.verdict, schedule.lr_restart) == (verdict, restart)
+
+
+def test_the_default_dendrites_are_those_that_won_their_search():
+    path = Path(__file__).parents[2] / "experiments/dendrites/results/tuning-early"
+    trials = json.loads((path / "study.json").read_text())["tuning"]["trials"]
+    best = max(trials, key=lambda trial: trial["score"])["settings"]
+    searched = tomllib.loads((path / "study.toml").read_text())["settings"]
+    drawn = {"schedule": {key.removeprefix("schedule."): value for key, value in best.items()}}
+    default = {"strategy": "dendrites", **{k: v for k, v in searched.items() if k != "schedule"}}
+    game = {"env": "seaquest"}
+    assert resolve(game, default).schedule == resolve(game, searched, drawn).schedule
 
 
 def test_a_stored_study_keeps_the_verdict_that_it_was_made_with(tmp_path):
