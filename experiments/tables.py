@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import chain, product
+from math import log2
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -25,7 +26,8 @@ from growrl.studies.report.evidence import Evidence, read_evidence
 from growrl.studies.wording import estimate
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / "README.md", *sorted(HERE.parent.glob("docs/explanation/*.md"))]
+PAGES = [HERE.parent / "README.md", HERE.parent / "docs/reference/benchmark.md"]
+PAGES += sorted(HERE.parent.glob("docs/explanation/*.md"))
 TITLES = {game: game.replace("_", " ").title() for game in GAMES}
 
 Rows = Iterator[list[str]]
@@ -55,48 +57,55 @@ def ratios(found: Comparison) -> list[str]:
     return [*(f"{found.ratios[game].value:.2f}" for game in GAMES), estimate(found.overall)]
 
 
-def _arms() -> Iterator[tuple[str, str, Comparison]]:
-    """Each arm of the benchmark with its label, by falling size and then by falling return."""
+def _label(method: str) -> str:
+    return {"dense": "dense", "small": "a plain small network"}.get(method, f"`{method}`")
+
+
+def by_size() -> Rows:
+    """The methods that have an arm at each size, by falling return at the larger one."""
     evidence = study("benchmark", "")
-    found = [compared(evidence, arm, "dense") for arm in evidence.arms[1:]]
-    for own in sorted(found, key=lambda c: (-round(c.size, 2), -c.overall.value)):
-        yield own.arm, f"`{evidence.method_of[own.arm].split()[0]}`", own
+    found = {
+        method: [compared(evidence, arm, "dense") for arm in arms]
+        for method, arms in evidence.methods.items()
+        if len(arms) > 1
+    }
+    yield ["over the dense network", "test return at 5%", "at 1%", "training times"]
+    for method, own in sorted(found.items(), key=lambda item: -item[1][0].overall.value):
+        times = ", ".join(f"{each.costs['training_time']:.1f}" for each in own)
+        yield [_label(method), *(estimate(each.overall) for each in own), times]
 
 
-def headline() -> Rows:
-    yield ["over the dense network", "parameters", "test return", "training time"]
-    for _, label, found in _arms():
-        time = found.costs["training_time"]
-        yield [label, f"{found.size:.0%}", estimate(found.overall), f"{time:.1f}"]
-
-
-def benchmark() -> Rows:
+def by_game() -> Rows:
     evidence = study("benchmark", "")
-    yield ["arm", "parameters", *TITLES.values(), "IQM, over dense"]
-    for arm, label, found in [("dense", "dense", None), *_arms()]:
-        size = fmean(evidence.parameters(arm, game) for game in GAMES)
+    sizes = {arm: fmean(evidence.parameters(arm, game) for game in GAMES) for arm in evidence.arms}
+    yield ["method", "parameters", *TITLES.values()]
+    for arm in sorted(sizes, key=lambda arm: -round(log2(sizes[arm]))):
         cells = (spread(evidence.returns(arm, game)) for game in GAMES)
-        yield [label, f"{size:,.0f}", *cells, estimate(found.overall) if found else ""]
-    yield ["best published, 10M frames", "", *PUBLISHED, ""]
+        yield [_label(evidence.method_of[arm]), f"{sizes[arm]:,.0f}", *cells]
+    yield ["best published, 10M frames", "", *PUBLISHED]
 
 
-def growth() -> Rows:
-    evidence = study("benchmark", "")
-    yield ["", *TITLES.values(), "IQM"]
+def _beside_control(evidence: Evidence, arm: str, control: str, described: str) -> Rows:
+    """The costs and the return of a growing arm, and the return of a network of its final size."""
+    yield [f"`{arm}`", *TITLES.values(), "IQM"]
     for cost in "parameters", "training_time":
         shares = [
             [
                 getattr(run.summary, cost) / evidence.mean(cost, "dense", game)
-                for run in evidence.runs("grow", game).values()
+                for run in evidence.runs(arm, game).values()
             ]
             for game in GAMES
         ]
         overall = trim_mean(list(chain(*shares)), 0.25)
         cells = (f"{share:.2f}" for share in (*map(fmean, shares), overall))
-        yield [f"{COSTS[cost]} of `grow`, over dense", *cells]
-    both = study("benchmark", "", "final-shapes")
-    yield ["return of its final shape, over dense", *ratios(compared(both, "final shape", "dense"))]
-    yield ["return of `grow`, over that", *ratios(compared(both, "grow", "final shape"))]
+        yield [f"{COSTS[cost]}, over dense", *cells]
+    yield ["return, over dense", *ratios(compared(evidence, arm, "dense"))]
+    yield [f"return, over {described}", *ratios(compared(evidence, arm, control))]
+
+
+def growth() -> Rows:
+    evidence = study("benchmark", "", "final-shapes")
+    return _beside_control(evidence, "grow", "final shape", "its final shape")
 
 
 def recipes() -> Rows:
