@@ -108,6 +108,11 @@ def growth() -> Rows:
     return _beside_control(evidence, "grow", "final shape", "its final shape")
 
 
+def early_dendrites() -> Rows:
+    evidence = read_evidence([HERE / "benchmark/results", HERE / "dendrites/results/wider"])
+    return _beside_control(evidence, "dendrites", "wider", "as many parameters in hidden units")
+
+
 def recipes() -> Rows:
     fast, evidence = study("recipes", "fast"), study("benchmark", "")
     newer = {("large-batch", game): evidence.results["dense", game] for game in GAMES}
