@@ -2,7 +2,7 @@
 
     python -m experiments.tables
 
-A page asks for a table with a line such as `<!-- table: benchmark -->`, and the table that
+A page asks for a table with a line such as `<!-- table: by-size -->`, and the table that
 follows that line is replaced. A test fails when a page differs from what this would write.
 """
 
@@ -86,7 +86,7 @@ def by_game() -> Rows:
 
 
 def _beside_control(evidence: Evidence, arm: str, control: str, described: str) -> Rows:
-    """The costs and the return of a growing arm, and the return of a network of its final size."""
+    """A growing arm's costs and return over dense, and its return over that of `control`."""
     yield [f"`{arm}`", *TITLES.values(), "IQM"]
     for cost in "parameters", "training_time":
         shares = [

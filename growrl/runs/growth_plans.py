@@ -31,6 +31,11 @@ _HALVE_AT = 0.8  # when a trial shows most of what a cut will cost in the end
 _DENDRITE_PATIENCE = 0.03
 
 
+def _in_validations(setting: str, share: float, budget: int | None) -> dict[str, int]:
+    """`setting` as a share of the run's validations, unless their number is unknown."""
+    return {setting: max(1, round(share * budget))} if budget else {}
+
+
 def twin_schedule(settings: Settings, verdict: str = "twin") -> dict[str, Any]:
     """Judge growth by a twin where one can be trained. Both learn at the same rate."""
     if "verdict" in settings.schedule.model_fields_set:
@@ -45,9 +50,8 @@ def dendrite_schedule(settings: Settings) -> dict[str, Any]:
     if settings.recipe != "large-batch" or parse_network(settings.network).kind != "conv":
         return twin_schedule(settings)
     schedule = {"plan": ["dendrites"], "repeats": 4, "layers": ["conv"], "activation": "relu"}
-    if validations := settings.schedule.budget:
-        schedule["patience"] = max(1, round(_DENDRITE_PATIENCE * validations))
-    return schedule | {"growth_patience": 0} | twin_schedule(settings, "lenient")
+    patience = _in_validations("patience", _DENDRITE_PATIENCE, settings.schedule.budget)
+    return schedule | patience | {"growth_patience": 0} | twin_schedule(settings, "lenient")
 
 
 def as_grown(settings: Settings, size: int) -> Settings:
@@ -132,7 +136,7 @@ class Growth:
         return {key: value for key, value in own.items() if key not in self._given}
 
     def _timed(self, setting: str, share: float) -> dict[str, int]:
-        return {setting: max(1, round(share * self._validations))} if self._validations else {}
+        return _in_validations(setting, share, self._validations)
 
     def _shared(self) -> dict[str, Any]:
         shared = {"trigger": "fixed", "growth_patience": 0, "kind": "sparse"}
