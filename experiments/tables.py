@@ -34,6 +34,7 @@ Rows = Iterator[list[str]]
 
 # The best of nine dense agents on each game at 10M frames, in table 1 of the V-SHARE paper.
 PUBLISHED = ("56", "54", "63", "132", "282")
+PUBLISHED_METHODS = ("static-sparse", "set", "rigl", "gradual")
 
 
 @cache
@@ -61,7 +62,7 @@ def _label(method: str) -> str:
     return {"dense": "dense", "small": "a plain small network"}.get(method, f"`{method}`")
 
 
-def by_size() -> Rows:
+def _over_dense() -> dict[str, list[Comparison]]:
     """The methods that have an arm at each size, by falling return at the larger one."""
     evidence = study("benchmark", "")
     found = {
@@ -69,10 +70,27 @@ def by_size() -> Rows:
         for method, arms in evidence.methods.items()
         if len(arms) > 1
     }
+    return dict(sorted(found.items(), key=lambda item: -item[1][0].overall.value))
+
+
+def by_size() -> Rows:
     yield ["over the dense network", "test return at 5%", "at 1%", "training times"]
-    for method, own in sorted(found.items(), key=lambda item: -item[1][0].overall.value):
+    for method, own in _over_dense().items():
         times = ", ".join(f"{each.costs['training_time']:.1f}" for each in own)
         yield [_label(method), *(estimate(each.overall) for each in own), times]
+
+
+def lead() -> Rows:
+    """Our methods over the published one that has the highest return at each size."""
+    evidence, found = study("benchmark", ""), _over_dense()
+    published = [method for method in found if method in PUBLISHED_METHODS]
+    best = [max(published, key=lambda m: found[m][size].overall.value) for size in (0, 1)]
+    yield ["method", f"over `{best[0]}` at 5%", f"over `{best[1]}` at 1%"]
+    rivals = [evidence.methods[method][size] for size, method in enumerate(best)]
+    for method in found:
+        if method not in (*PUBLISHED_METHODS, "small"):
+            pairs = zip(evidence.methods[method], rivals, strict=True)
+            yield [_label(method), *(estimate(compared(evidence, *pair).overall) for pair in pairs)]
 
 
 def by_game() -> Rows:
