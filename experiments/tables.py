@@ -62,6 +62,7 @@ def _label(method: str) -> str:
     return {"dense": "dense", "small": "a plain small network"}.get(method, f"`{method}`")
 
 
+@cache
 def _over_dense() -> dict[str, list[Comparison]]:
     """The methods that have an arm at each size, by falling return at the larger one."""
     evidence = study("benchmark", "")
