@@ -32,7 +32,7 @@ def overview(results: Sequence[CompressionResult]) -> dict[str, bytes]:
     """The table and the curve, by their files' names."""
     from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-    from growrl.tracking.plot import BLUE, GREY, Curves
+    from growrl.tracking.plot import BLUE, GREY, Curves, add_legend
 
     teacher, own = results[0].teacher, results[0].teacher_test
     text = io.StringIO()
@@ -62,7 +62,7 @@ def overview(results: Sequence[CompressionResult]) -> dict[str, bytes]:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("test return, ± standard error")
-    panels[0].legend(frameon=False, loc="lower right")
+    add_legend(figure)
     title = f"{own.protocol.env_name}, {len(own.returns)} test episodes"
     figure.suptitle(title, parse_math=False)
     return {TABLE: text.getvalue().encode(), CURVE: figure.png()}
