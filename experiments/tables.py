@@ -132,6 +132,12 @@ def early_dendrites() -> Rows:
     return _beside_control(evidence, "dendrites", "wider", "as many parameters in hidden units")
 
 
+def schedule() -> Rows:
+    evidence = study("benchmark", "schedule")
+    yield ["Breakout", *evidence.arms]
+    yield ["test return", *(spread(evidence.returns(arm, "breakout")) for arm in evidence.arms)]
+
+
 def recipes() -> Rows:
     fast, evidence = study("recipes", "fast"), study("benchmark", "")
     newer = {("large-batch", game): evidence.results["dense", game] for game in GAMES}
