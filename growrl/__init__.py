@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from growrl.tracking.steps.settings import shared
     from growrl.tracking.tracker import Tracker
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Dendrite",
